@@ -1,0 +1,66 @@
+"""Progress and notices, on stderr."""
+
+import sys
+import time
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+from nslabels.progress import Notice, Progress
+
+_LOG_SECONDS = 15
+
+
+class Bars:
+    """A progress callback: a live bar on a terminal, and an occasional line in a log."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not sys.stderr.isatty(),
+        )
+        self._row = self._bar.add_task("", figures="", visible=False)
+        self._first: Progress | None = None
+        self._began = self._logged = 0.0
+
+    def __enter__(self) -> "Bars":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def __call__(self, event: Progress | Notice) -> None:
+        if isinstance(event, Notice):
+            self._console.print(event.text)
+            return
+        now = time.monotonic()
+        if self._first is None or self._first.task != event.task:
+            self._first, self._began, self._logged = event, now, now
+        figures = f"{event.done:,}/{event.total:,}"
+        if rate := (event.done - self._first.done) / max(now - self._began, 1e-9):
+            left = timedelta(seconds=round((event.total - event.done) / rate))
+            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left} left  {event.detail}"
+        finished = event.done == event.total
+        self._bar.update(
+            self._row,
+            description=event.task,
+            completed=event.done,
+            total=event.total,
+            figures=figures,
+            visible=not finished,
+        )
+        if self._bar.disable and now - self._logged > _LOG_SECONDS:
+            self._console.print(f"{event.task}: {figures}".rstrip())
+            self._logged = now
+        if finished:
+            self._first = None

@@ -1,0 +1,197 @@
+"""The commands and their help. Nothing slow is imported until one runs."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+import nslabels
+from nslabels.cli.options import BatchSize, Compile, Device, Json, Precision, Store, option
+
+app = typer.Typer(
+    help="Noisy Student training with pseudo-labels that you can query.\n\n"
+    "The loop: add images, train a teacher, infer labels, query a manifest, train a student, and again. "
+    "`nslabels demo` shows it on digits.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def _run(command: str, arguments: dict[str, Any], *positional: Any) -> None:
+    """Call the library function with the command's own arguments, and show what it returns."""
+    from nslabels.cli import render
+    from nslabels.cli.bars import Bars
+
+    options = dict(arguments)
+    as_json = options.pop("json")
+    with Bars() as bars:
+        reporting = {} if command == "status" else {"progress": bars}
+        result = getattr(nslabels, command)(*positional, **options, **reporting)
+    render.show(command, result, as_json=as_json, store=options["store"])
+
+
+@app.command(epilog="Example: nslabels demo --store demo.db")
+def demo(
+    seed: Annotated[int, option(help="Picks the labelled digits and seeds the training.")] = 0,
+    device: Device = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Run the whole loop on digits that ship with nslabels, offline, and leave a store to explore."""
+    _run("demo", locals())
+
+
+@app.command(epilog="Example: nslabels add train/ --as labeled")
+def add(
+    source: Annotated[str, typer.Argument(help="A folder, a saved dataset, Parquet, or a hub name (with --split).")],
+    as_: Annotated[
+        Literal["labeled", "unlabeled", "val", "test"] | None,
+        option(
+            "--as",
+            help="What the images are for. Default: unlabeled. Known images move only if this is given.",
+        ),
+    ] = None,
+    split: Annotated[str | None, option(help="Which split of the dataset to read.", panel="Datasets")] = None,
+    config: Annotated[str | None, option(help="Which configuration to read.", panel="Datasets")] = None,
+    image_column: Annotated[str | None, option(help="Default: found by its type.", panel="Datasets")] = None,
+    label_column: Annotated[str | None, option(help="Default: found by its type.", panel="Datasets")] = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Register images. Labelled folders have one sub-folder for each class. Run it again to add what is new."""
+    _run("add", locals())
+
+
+def _learning(*names: str, help: str) -> Any:
+    return option(*names, help=help, panel="Learning")
+
+
+def _noise(*names: str, help: str) -> Any:
+    return option(*names, help=help, panel="Noise")
+
+
+@app.command(epilog="Examples:\n\nnslabels train --model resnet18.a1_in1k\n\nnslabels train manifest.lance --ratio 7")
+def train(
+    manifest: Annotated[str | None, typer.Argument(help="What `query` wrote.", show_default=False)] = None,
+    model: Annotated[
+        str | None,
+        option(help="A timm name, stored model, hf-hub:owner/repo or folder. A student's default: as its teacher."),
+    ] = None,
+    init: Annotated[str | None, option(help="Starting weights: scratch, pretrained, or a model's name.")] = None,
+    name: Annotated[str | None, option(help="What to call it. Default: teacher-N or student-N.")] = None,
+    steps: Annotated[int | None, _learning(help="Default: by the number of distinct images.")] = None,
+    img_size: Annotated[int | None, _learning(help="The input's side in pixels.")] = None,
+    batch_size: BatchSize = None,
+    lr: Annotated[float | None, _learning(help="AdamW's peak learning rate.")] = None,
+    weight_decay: Annotated[float | None, _learning(help="Default: 0.05.")] = None,
+    ema_decay: Annotated[float | None, _learning(help="Of the saved moving average; 0 saves the last weights.")] = None,
+    ratio: Annotated[float | None, _learning(help="Pseudo-labelled images for each labelled one in a batch.")] = None,
+    hard: Annotated[bool, _learning("--hard", help="Learn the teacher's top class, not its probabilities.")] = False,
+    temperature: Annotated[float, _learning(help="Below 1 sharpens the teacher's probabilities. Default: 1.")] = 1.0,
+    smoothing: Annotated[float, _learning(help="For true and hard labels. Default: 0.1.")] = 0.1,
+    drop: Annotated[float | None, _noise(help="Dropout. Default: 0.2.")] = None,
+    drop_path: Annotated[float | None, _noise(help="Stochastic depth. Default: 0.1.")] = None,
+    aug: Annotated[bool, _noise("--aug/--no-aug", help="--no-aug turns off all input noise not named.")] = True,
+    ops: Annotated[int | None, _noise(help="RandAugment ops for each image. Default: 2.")] = None,
+    magnitude: Annotated[float | None, _noise(help="An op's greatest strength, 0 to 10.")] = None,
+    color: Annotated[bool | None, _noise("--color/--no-color", help="Turn off if colour tells classes apart.")] = None,
+    hflip: Annotated[float | None, _noise(help="Probability; 0 if mirroring changes a class. Default: 0.5.")] = None,
+    vflip: Annotated[float | None, _noise(help="Probability of an upside-down flip. Default: 0.")] = None,
+    min_crop: Annotated[float | None, _noise(help="The least share of the area that a crop keeps.")] = None,
+    shift: Annotated[float | None, _noise(help="How far a crop may stray, as a share of the side.")] = None,
+    cutout: Annotated[float | None, _noise(help="The greyed square's largest side, as a share.")] = None,
+    seed: Annotated[int, option(help="Default: 0.")] = 0,
+    precision: Precision = "auto",
+    device: Device = None,
+    compile: Compile = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Train a teacher on the labelled images or, given a manifest, a noised student.
+
+    What you leave out is picked from the data and the device. A student takes its teacher's flips and colour setting.
+    """
+    _run("train", locals())
+
+
+@app.command(epilog="Example: nslabels infer photos/ --teacher resnet50.a1_in1k")
+def infer(
+    source: Annotated[str | None, typer.Argument(help="Images to add to the pool first.", show_default=False)] = None,
+    teacher: Annotated[
+        str | None,
+        option(help="A stored model, timm name, hf-hub:owner/repo or folder. Default: the newest model."),
+    ] = None,
+    top_k: Annotated[int, option(help="Classes whose probabilities are kept for each image. Default: 16.")] = 16,
+    precision: Precision = "auto",
+    device: Device = None,
+    batch_size: BatchSize = None,
+    compile: Compile = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Label the pool and the val split as the next iteration. An unfinished run of the same teacher is resumed."""
+    _run("infer", locals())
+
+
+@app.command(epilog='Example: nslabels query "conf > 0.3" --balance 130000')
+def query(
+    predicate: Annotated[
+        str | None, typer.Argument(help="A SQL condition on the columns of `labels`.", show_default=False)
+    ] = None,
+    balance: Annotated[
+        str | None,
+        option(help="Samples for each class, or auto to follow the pool's estimated shares.", metavar="N|auto"),
+    ] = None,
+    max_repeat: Annotated[int | None, option(help="The most times that one image may appear.")] = None,
+    iteration: Annotated[int | None, option(help="Default: the newest complete one.")] = None,
+    out: Annotated[str, option(help="Default: manifest.lance.", metavar="PATH")] = "manifest.lance",
+    dry_run: Annotated[bool, option("--dry-run", help="Print the summary and write nothing.")] = False,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Filter and balance the pool's labels into a manifest to train on."""
+    _run("query", locals() | {"balance": int(balance) if balance and balance.isdecimal() else balance})
+
+
+@app.command(
+    epilog='Example: nslabels sql "SELECT label_a, label_b, count(*) FROM drift(1, 2) WHERE flipped GROUP BY ALL"'
+)
+def sql(
+    query: Annotated[str, typer.Argument(help="A DuckDB SELECT statement.")],
+    format: Annotated[Literal["table", "csv", "json", "parquet"], option(help="Default: table.")] = "table",
+    manifest: Annotated[
+        str | None,
+        option(help="What `manifest` shows. Default: ./manifest.lance, else the newest.", metavar="PATH"),
+    ] = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Run one read-only SQL statement.
+
+    The relations: images, labels, latest, drift(a, b), manifest, classes, iterations, models, manifests, failures.
+    """
+    from nslabels.cli import formats
+
+    formats.write(nslabels.sql(query, manifest=manifest, store=store), "object" if json else format)
+
+
+@app.command("eval", epilog="Example: nslabels eval teacher-1 student-1 --split test")
+def evaluate(
+    models: Annotated[list[str] | None, typer.Argument(help="Default: the newest model.", show_default=False)] = None,
+    split: Annotated[Literal["val", "test"], option(help="Default: val.")] = "val",
+    precision: Precision = "auto",
+    device: Device = None,
+    batch_size: BatchSize = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Measure accuracy on held-out images. Later models are compared with the first, image by image."""
+    options = dict(locals())
+    _run("eval", options, *options.pop("models") or [])
+
+
+@app.command(epilog="Example: nslabels status --json")
+def status(store: Store = None, json: Json = False) -> None:
+    """Show what the store holds, and where each model came from."""
+    _run("status", locals())

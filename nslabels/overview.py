@@ -1,0 +1,58 @@
+"""`status`: what the store holds."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels.relations import catalog
+from nslabels.store import Location, Store, failures
+from nslabels.store.images import SPLITS, Images
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """The tables are the SQL relations of the same names."""
+
+    store: str
+    format: int
+    images: dict[str, int]  # by split
+    leaks: int  # images kept out of training for having the content of a labelled, val or test image
+    copies: int
+    failures: int
+    classes: pa.Table
+    iterations: pa.Table
+    manifests: pa.Table
+    models: pa.Table
+    promoted: str | None  # the model that commands use by default
+
+
+def status(*, store: Location | None = None) -> Status:
+    """Count the store's images, and list its iterations, manifests and models with their lineage.
+
+    Args:
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+    """
+    opened = Store.open(store)
+    images, promoted = Images(opened), opened.promoted_model()
+    # The pool may be huge, so it is counted by what is not in it.
+    others = images.read(["split", "excluded"], "NOT selectable")
+    counts = {split: _count(others["split"], split) for split in SPLITS}
+    counts["unlabeled"] += images.count - len(others)
+    return Status(
+        store=str(opened.path),
+        format=opened.header.format,
+        images=dict(counts.items()),
+        leaks=_count(others["excluded"], "leak"),
+        copies=_count(others["excluded"], "copy"),
+        failures=len(failures.read(opened)),
+        classes=catalog.classes(opened),
+        iterations=catalog.iterations(opened),
+        manifests=catalog.manifests(opened),
+        models=catalog.models(opened),
+        promoted=promoted.name if promoted else None,
+    )
+
+
+def _count(column: pa.ChunkedArray, value: str) -> int:
+    return int(pc.sum(pc.equal(column, value), min_count=0).as_py())

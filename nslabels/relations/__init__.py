@@ -1,0 +1,1 @@
+"""The store as SQL relations, in DuckDB."""

@@ -1,0 +1,78 @@
+"""The catalogue's records as tables, for SQL and for `status`."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from nslabels.store import Store, lineage
+from nslabels.store.images import Images
+from nslabels.store.records import Iteration, Manifest, Model, Record
+
+_INT, _REAL, _TEXT, _BOOL = pa.int64(), pa.float64(), pa.string(), pa.bool_()
+
+
+def iterations(store: Store) -> pa.Table:
+    columns = {"iteration": _INT, "complete": _BOOL, "teacher": _TEXT, "images": _INT, "num_classes": _INT}
+    columns |= {"top_k": _INT, "precision": _TEXT, "preprocessing": _TEXT, "teacher_digest": _TEXT}
+    columns |= {"table_name": _TEXT, "images_version": _INT}
+    records = store.catalog.all(Iteration)
+    sizes = {key: len(store.classes(key)) for key in {record.classes for record in records}}
+    return _table(
+        columns,
+        records,
+        [{"iteration": r.number, "table_name": r.table, "num_classes": sizes[r.classes]} for r in records],
+    )
+
+
+def manifests(store: Store) -> pa.Table:
+    columns = {"manifest": _INT, "iteration": _INT, "predicate": _TEXT, "balance": _TEXT, "max_repeat": _INT}
+    columns |= {"images": _INT, "samples": _INT, "sql": _TEXT, "digest": _TEXT, "table_name": _TEXT}
+    columns |= {"images_version": _INT, "labels_version": _INT}
+    records = store.catalog.all(Manifest)
+    return _table(columns, records, [{"manifest": r.number, "table_name": r.table} for r in records])
+
+
+def models(store: Store) -> pa.Table:
+    columns = {"name": _TEXT, "architecture": _TEXT, "init": _TEXT, "promoted": _BOOL, "val_accuracy": _REAL}
+    columns |= {"manifest": _INT, "iteration": _INT, "teacher": _TEXT, "parameters": _INT, "seconds": _REAL}
+    columns |= {"recipe": _TEXT, "digest": _TEXT, "path": _TEXT}
+
+    def derived(model: Model) -> dict[str, Any]:
+        row: dict[str, Any] = {"init": model.origin if model.pretrained else "scratch"}
+        if model.manifests:
+            source = lineage.iterations(store, model)[-1]
+            row |= {"manifest": model.manifests[-1], "iteration": source.number, "teacher": source.teacher}
+        return row | {"path": str(store.model_folder(model.name))}
+
+    records = store.catalog.all(Model)
+    return _table(columns, records, map(derived, records))
+
+
+def classes(store: Store) -> pa.Table:
+    """The newest iteration's classes, then any that only the labelled images have."""
+    labeled, complete = Images(store).class_counts(), store.complete_iterations()
+    names = store.classes(complete[-1].classes) if complete else []
+    others = sorted(labeled.keys() - set(names))
+    return pa.table(
+        [
+            [*range(len(names)), *[None] * len(others)],
+            names + others,
+            [labeled[name] for name in names + others],
+        ],
+        schema=pa.schema({"label_id": pa.int32(), "label": _TEXT, "labeled": _INT}),
+    )
+
+
+def _table(columns: dict[str, pa.DataType], records: Iterable[Record], derived: Iterable[dict[str, Any]]) -> pa.Table:
+    """A column comes from `derived`, or else from the record's field of that name."""
+    rows = []
+    for record, extra in zip(records, derived, strict=True):
+        row = {name: getattr(record, name, None) for name in columns} | extra
+        for name, value in row.items():
+            if columns[name] == _TEXT and not isinstance(value, str | None):
+                row[name] = json.dumps(value)
+        rows.append(row | {"created": datetime.fromisoformat(record.created).replace(tzinfo=None)})
+    return pa.Table.from_pylist(rows, pa.schema(columns | {"created": pa.timestamp("s")}))

@@ -1,0 +1,97 @@
+"""`sql`: one read-only statement over the store."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from nslabels.errors import NslabelsError, require
+from nslabels.relations import catalog
+from nslabels.relations.drift import define_drift
+from nslabels.relations.session import connect
+from nslabels.relations.views import Views
+from nslabels.store import Location, Store, failures, manifests
+from nslabels.store.images import Images
+from nslabels.store.records import Manifest
+
+_SMALL = {
+    "classes": catalog.classes,
+    "iterations": catalog.iterations,
+    "models": catalog.models,
+    "manifests": catalog.manifests,
+    "failures": lambda store: failures.read(store).select(["path", "reason"]),
+}
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", *_SMALL)
+# DuckDB runs a PIVOT as several statements.
+_READS = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
+
+
+def sql(query: str, *, manifest: Location | None = None, store: Location | None = None) -> pa.Table:
+    """Run one read-only statement and return its rows.
+
+    Args:
+        query: DuckDB SQL over `images`, `labels`, `latest`, `drift(a, b)`, `manifest`, `classes`, `iterations`,
+            `models`, `manifests` and `failures`.
+        manifest: What the `manifest` relation shows. Default: `./manifest.lance`, else the newest in the store.
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+    """
+    opened = Store.open(store)
+    with connect() as db, explained("The statement"):
+        statements = db.extract_statements(query)
+        require(len(statements) == 1, f"Give exactly one SQL statement, not {len(statements)}.")
+        require(statements[0].type in _READS, "`sql` only reads: give a SELECT statement.")
+        define_relations(Views(db, Images(opened)), query, manifest)
+        return db.sql(query).to_arrow_table()
+
+
+def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
+    """Define the relations that `text` may use. Opening the rest would cost time for nothing."""
+    store, words = views.store, set(re.findall(r"\w+", text.lower()))
+    if words & {"show", "information_schema"}:
+        words |= set(RELATIONS)
+    if "labels" in words:
+        views.create("labels", views.labels(store.complete_iterations()))
+    if "latest" in words:
+        views.create("latest", views.labels(store.complete_iterations()[-1:]))
+    if "drift" in words:
+        define_drift(views)
+    for name in words & _SMALL.keys():
+        views.db.register(name, _SMALL[name](store))
+    # `manifest` is a column too, and a statement that uses it so must not fail over a stray copy.
+    if "manifest" in words:
+        try:
+            views.db.register("_manifest", manifests.open_manifest(store, _chosen(store, manifest)))
+        except NslabelsError:
+            if "manifest" in {name.lower() for name in _tables(text)}:
+                raise
+        else:
+            views.create(
+                "manifest",
+                "SELECT m.id, i.path, m.* EXCLUDE (id) FROM _manifest m LEFT JOIN _details i ON m.id = i.id",
+            )
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Turn DuckDB's complaints about users' SQL into our error."""
+    try:
+        yield
+    except duckdb.Error as error:
+        message = str(error).strip()
+        if isinstance(error, duckdb.CatalogException) and "Table" in message:
+            message = f"{message.splitlines()[0]} The relations are: {', '.join(RELATIONS)}."
+        raise NslabelsError(f"{subject} failed. {message}") from None
+
+
+def _chosen(store: Store, location: Location | None) -> Manifest:
+    stored = store.catalog.all(Manifest)
+    if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
+        return stored[-1]
+    return manifests.identify(store, location or manifests.DEFAULT_PATH)
+
+
+def _tables(text: str) -> list[str]:
+    return re.findall(r"""(?:from|join|describe|summarize)\s+"?(\w+)""", text, re.IGNORECASE)

@@ -1,0 +1,1 @@
+"""From an iteration of labels to a manifest."""

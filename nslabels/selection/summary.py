@@ -1,0 +1,62 @@
+"""What a selection holds, class by class, and what in it deserves a second look."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from nslabels.errors import listing
+
+HEAVY_REPEATS = 10
+_COLLAPSED_SHARE = 0.9
+_LONG_TAIL = 4
+
+
+def by_class(classes: list[str], quotas: pa.Table) -> pa.Table:
+    """One row for every class, empty ones too, from the selection's `quotas` table."""
+    candidates, samples = np.zeros((2, len(classes)), np.int64)
+    candidates[quotas["label_id"].to_numpy()] = quotas["n"].to_numpy()
+    samples[quotas["label_id"].to_numpy()] = quotas["quota"].to_numpy()
+    return pa.table(
+        {
+            "label": classes,
+            "candidates": candidates,
+            "images": np.minimum(candidates, samples),
+            "samples": samples,
+            "max_repeats": -(-samples // candidates.clip(1)),
+        }
+    )
+
+
+def remarks(summary: pa.Table, labeled: Counter[str]) -> Iterator[str]:
+    names = np.array(summary["label"].to_pylist(), object)
+    candidates, repeats = summary["candidates"].to_numpy(), summary["max_repeats"].to_numpy()
+    if len(empty := names[candidates == 0]):
+        yield f"{len(empty):,} of {len(names):,} classes have no candidate: {listing(empty, 25)}."
+    if len(heavy := np.flatnonzero(repeats > HEAVY_REPEATS)):
+        worst = listing((f"{names[c]} (x{repeats[c]:,})" for c in heavy[np.argsort(-repeats[heavy], stable=True)]), 10)
+        yield f"{len(heavy):,} classes are heavily repeated: {worst}. --max-repeat caps that."
+
+    # The fewest classes that hold nearly all candidates, against what the labelled images lead one to expect.
+    order = np.argsort(-candidates, stable=True)
+    held = candidates[order].cumsum() / candidates.sum()
+    top = order[: np.searchsorted(held, _COLLAPSED_SHARE) + 1]
+    expected = sum(labeled[name] for name in names[top]) / labeled.total() if labeled else 1
+    if expected <= held[len(top) - 1] / 1.8:
+        yield (
+            f"{held[len(top) - 1]:.0%} of the candidates are in {len(top):,} of {len(names):,} classes "
+            f"({listing(names[top], 5)}), which have {expected:.0%} of the labelled images. "
+            "Unless the pool really is like that, the teacher has collapsed."
+        )
+
+
+def forced_balance(shares: NDArray[np.float64]) -> Iterator[str]:
+    """A warning, if equal quotas go against a long-tailed pool. `shares` are those of the classes with candidates."""
+    ordered, fifth = np.sort(shares), max(1, len(shares) // 5)
+    if (ratio := ordered[-fifth:].sum() / max(ordered[:fifth].sum(), 1e-9)) > _LONG_TAIL:
+        yield (
+            f"The pool looks long-tailed: its common classes are about {ratio:,.0f} times its rare ones. "
+            "Forcing equal shares on such a pool tends to make the student worse; --balance auto does not."
+        )

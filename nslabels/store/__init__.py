@@ -1,0 +1,97 @@
+"""The store: Lance tables in one folder, which `lancedb.connect` opens as a database."""
+
+import os
+import uuid
+from pathlib import Path
+
+from nslabels.errors import NslabelsError, listing, require
+from nslabels.store.catalog import Catalog
+from nslabels.store.records import ClassList, Header, Iteration, Model
+
+FORMAT = 1
+Location = str | os.PathLike[str]
+
+
+def store_path(location: Location | None) -> Path:
+    """`location`, else `$NSLABELS_STORE`, else `./nslabels.db`."""
+    text = os.fspath(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
+    require("://" not in text, f"The store must be a folder on this machine, not {text}.")
+    return Path(text).expanduser().resolve()
+
+
+class Store:
+    """A handle on a store, which may not exist yet: nothing is written before `create`."""
+
+    def __init__(self, location: Location | None = None) -> None:
+        self.path = store_path(location)
+        require(not self.path.is_file(), f"{self.path} is a file, not a store. Name a folder with --store.")
+        self.catalog = Catalog(self.uri("catalog"))
+        if self.exists and self.header.format > FORMAT:
+            raise NslabelsError(
+                f"{self.path} has format {self.header.format}, and this nslabels reads up to {FORMAT}. "
+                "Upgrade nslabels."
+            )
+
+    @classmethod
+    def open(cls, location: Location | None = None) -> "Store":
+        store = cls(location)
+        require(
+            store.exists,
+            f"There is no store at {store.path}. Start one with `nslabels add FOLDER`, or name yours with --store.",
+        )
+        return store
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.catalog.all(Header))
+
+    @property
+    def header(self) -> Header:
+        return self.catalog.all(Header)[0]
+
+    def create(self, *, demo: bool = False) -> None:
+        """Make the store, unless it is there."""
+        others = {path.name for path in self.path.glob("[!.]*")} - {"catalog.lance"}
+        self.catalog.refresh()
+        if self.exists:
+            return
+        require(
+            not others,
+            f"{self.path} holds other files and no store. Name a new or empty folder with --store.",
+        )
+        header = Header(uuid=str(uuid.uuid4()), format=FORMAT, demo=demo)
+        self.catalog.put(lambda: self.header if self.exists else header)
+
+    def uri(self, table: str) -> str:
+        return str(self.path / f"{table}.lance")
+
+    def model_folder(self, name: str) -> Path:
+        return self.path / "models" / name
+
+    def classes(self, key: str) -> list[str]:
+        return self.catalog.get(ClassList, key).names
+
+    def keep_classes(self, names: list[str]) -> str:
+        """Store a class list, once however many iterations and models share it, and return its key."""
+        classes = ClassList(names=names)
+        if not self.catalog.find(ClassList, classes.key):
+            self.catalog.put(lambda: classes)
+        return classes.key
+
+    def complete_iterations(self) -> list[Iteration]:
+        return [iteration for iteration in self.catalog.all(Iteration) if iteration.complete]
+
+    def iteration(self, number: int | None = None) -> Iteration:
+        """A complete iteration: by default the newest."""
+        complete = {iteration.number: iteration for iteration in self.complete_iterations()}
+        require(complete, "The pool has no complete iteration of labels yet. Run `nslabels infer` first.")
+        number = max(complete) if number is None else number
+        require(
+            number in complete,
+            f"There is no complete iteration {number}. The store has: {listing(complete)}.",
+        )
+        return complete[number]
+
+    def promoted_model(self) -> Model | None:
+        """The model that commands use when none is named."""
+        return next((model for model in reversed(self.catalog.all(Model)) if model.promoted), None)

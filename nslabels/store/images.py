@@ -1,0 +1,109 @@
+"""The `images` table: one row for each image ever added, with a dense id."""
+
+import os
+from collections import Counter
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels.errors import listing, require
+from nslabels.store import Store, tables
+from nslabels.store.records import Root
+
+Split = Literal["labeled", "unlabeled", "val", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+RETIRED = "retired"  # the split of a row whose file has changed or gone
+TRAINABLE = "split = 'labeled' AND excluded IS NULL"
+
+# Users' metadata columns follow these.
+SCHEMA = pa.schema(
+    {
+        "id": pa.int64(),
+        "root": pa.int32(),
+        "path": pa.string(),
+        "split": pa.string(),
+        "true_label": pa.string(),
+        "hash": pa.string(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "plain": pa.bool_(),
+        "file_size": pa.int64(),
+        "file_mtime": pa.int64(),
+        "blobs": pa.string(),  # the table that keeps its bytes, if the store does
+        "excluded": pa.string(),  # 'leak' or 'copy'
+        "selectable": pa.bool_(),  # in the pool and not excluded: all that `query` needs to read
+    }
+)
+
+
+class Images:
+    """One version of the table: by default the newest."""
+
+    def __init__(self, store: Store, version: int | None = None) -> None:
+        self.store = store
+        self.uri = store.uri("images")
+        found = tables.find(self.uri)
+        self.stored = found.checkout_version(version) if found is not None and version else found
+
+    @property
+    def table(self) -> tables.Table:
+        require(self.stored is not None, "The store has no images yet. Add some with `nslabels add FOLDER`.")
+        assert self.stored is not None
+        return self.stored
+
+    @property
+    def schema(self) -> pa.Schema:
+        return SCHEMA if self.stored is None else self.stored.schema
+
+    @property
+    def count(self) -> int:
+        return 0 if self.stored is None else self.stored.count_rows()
+
+    @cached_property
+    def by_id(self) -> tables.ById:
+        return tables.ById(self.table)
+
+    def read(self, columns: list[str], where: str) -> pa.Table:
+        """The matching rows, in id order."""
+        if self.stored is None:
+            return SCHEMA.empty_table().select(["id", *columns])
+        return self.stored.to_table(columns=["id", *columns], filter=where).sort_by("id")
+
+    def ids(self, where: str) -> tables.Ids:
+        return np.empty(0, np.int64) if self.stored is None else tables.ids(self.stored, where)
+
+    def class_counts(self) -> Counter[str]:
+        """How many labelled images each class has to train on."""
+        counts = pc.value_counts(self.read(["true_label"], TRAINABLE)["true_label"]).to_pylist()
+        return Counter({row["values"]: row["counts"] for row in counts})
+
+    def require_classes(self, classes: list[str], owner: str, mend: str) -> None:
+        """Refuse a class list that is not the labelled set's, in whatever order."""
+        labeled = sorted(self.class_counts())
+        require(
+            not labeled or set(labeled) == set(classes),
+            f"{owner} and the labelled images have different classes.\n"
+            f"  {owner} ({len(classes):,}): {_unshared_first(classes, labeled)}\n"
+            f"  labelled images ({len(labeled):,}): {_unshared_first(labeled, classes)}\n{mend}",
+        )
+
+
+def _unshared_first(names: list[str], others: list[str]) -> str:
+    shared = set(others)
+    return listing(sorted(names, key=shared.__contains__), 20)
+
+
+def prefix(store: Store, root: Root) -> str:
+    """What goes before an image's stored path to make the path that users see."""
+    if root.relative is None:
+        return f"{root.location}#"
+    # A store that was moved or copied together with its images finds them beside itself.
+    beside = os.path.normpath(store.path / root.relative)
+    return os.path.join(beside if os.path.isdir(beside) else root.location, "")
+
+
+def prefixes(store: Store) -> dict[int, str]:
+    return {root.number: prefix(store, root) for root in store.catalog.all(Root)}

@@ -1,0 +1,143 @@
+"""The one image path, for infer, train and eval on any device: bytes, decode, crop and resize, batch."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torchcodec.decoders import decode_jpeg
+
+from nslabels import pixels
+from nslabels.store.failures import Failure
+from nslabels.store.files import File, Files
+from nslabels.store.images import Images
+from nslabels.store.tables import Ids
+from nslabels.threads import Item, Result, cores, map_ahead
+from nslabels.vision.preprocessing import Preprocessing
+
+_MOST_THREADS = 16
+_GPU_DECODERS = 4  # more gain nothing, and each holds full-size images
+_PIXELS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}  # of full-size images, for each thread
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Ids
+    pixels: torch.Tensor  # uint8 (n, 3, h, w), channels last, on the device
+    usable: NDArray[np.bool_]  # the others are black, and are in `failures`
+    failures: list[Failure]
+
+    def claim(self) -> torch.Tensor:
+        """The pixels, for use on this thread: CUDA must be told, or it may reuse their memory too early."""
+        if self.pixels.is_cuda:
+            self.pixels.record_stream(torch.cuda.current_stream(self.pixels.device))
+        return self.pixels
+
+
+class Loader:
+    """Turns ids into batches. `load` is safe to call from several threads."""
+
+    def __init__(self, images: Images, preprocessing: Preprocessing, device: torch.device) -> None:
+        self._files, self._preprocessing = Files(images), preprocessing
+        # MPS has no decoder, and is not safe to use from threads: its consumer moves the batch.
+        self.device = device if device.type == "cuda" else torch.device("cpu")
+        self._local = threading.local()
+        self._decoders = threading.Semaphore(_GPU_DECODERS if device.type == "cuda" else _MOST_THREADS)
+
+    def load(self, ids: Ids) -> Batch:
+        files = self._files.read(ids)
+        with self._stream():
+            out = torch.zeros(len(ids), *self._preprocessing.size, 3, dtype=torch.uint8, device=self.device)
+            out = out.permute(0, 3, 1, 2)
+            readable = {row: file for row, file in enumerate(files) if isinstance(file, File)}
+            direct = {row: file for row, file in readable.items() if self._is_direct(file)}
+            others = {row: file for row, file in readable.items() if row not in direct}
+            for group in _groups(direct, _PIXELS_AT_ONCE[self.device.type]):
+                with self._decoders:
+                    others |= self._decode_jpegs(group, out)
+            for group in _groups(others, _PIXELS_AT_ONCE["cpu"]):
+                for row, failure in self._decode_others(group, out).items():
+                    files[row] = failure
+            if out.is_cuda:
+                torch.cuda.current_stream(self.device).synchronize()
+        failures = [file for file in files if isinstance(file, Failure)]
+        return Batch(ids, out, np.array([isinstance(file, File) for file in files]), failures)
+
+    def _stream(self) -> AbstractContextManager[object]:
+        """Each thread has a CUDA stream of its own, so that decoding overlaps the model."""
+        if self.device.type != "cuda":
+            return nullcontext()
+        if not hasattr(self._local, "stream"):
+            self._local.stream = torch.cuda.Stream(self.device)
+        return torch.cuda.stream(self._local.stream)
+
+    def _is_direct(self, file: File) -> bool:
+        return file.plain and (self.device.type == "cuda" or self._shrink(file) == 1)
+
+    def _shrink(self, file: File) -> int:
+        """How much smaller a JPEG may be decoded: by whole pixels, and leaving three for each that we keep."""
+        rows, columns = self._preprocessing.resized(file.height, file.width)
+        spare = min(file.height / rows, file.width / columns) / 3
+        return next(n for n in (8, 4, 2, 1) if n == 1 or (n <= spare and file.height % n == file.width % n == 0))
+
+    def _decode_jpegs(self, files: dict[int, File], out: torch.Tensor) -> dict[int, File]:
+        """Decode with libjpeg-turbo or nvJPEG. Returns the files that were refused, for Pillow to judge."""
+        encoded = [torch.frombuffer(bytearray(file.data), dtype=torch.uint8) for file in files.values()]
+        try:
+            decoded = decode_jpeg(encoded, device=self.device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # which does not say whose fault it is
+            return files
+        self._place({row: image.permute(1, 2, 0) for row, image in zip(files, decoded, strict=True)}, out)
+        return {}
+
+    def _decode_others(self, files: dict[int, File], out: torch.Tensor) -> dict[int, Failure]:
+        decoded, failures = {}, {}
+        for row, file in files.items():
+            try:
+                decoded[row] = torch.from_numpy(np.array(pixels.decode(file.data, file.white, self._shrink(file))))
+            except pixels.Unusable as error:
+                failures[row] = Failure(file.path, str(error), file.id)
+        self._place(decoded, out)
+        return failures
+
+    def _place(self, decoded: dict[int, torch.Tensor], out: torch.Tensor) -> None:
+        """Crop (h, w, 3) images into their rows of `out`, with one call for all of a size."""
+        by_shape = defaultdict(list)
+        for row, image in decoded.items():
+            by_shape[image.shape].append(row)
+        stacks = (torch.stack([decoded[row] for row in rows]).permute(0, 3, 1, 2) for rows in by_shape.values())
+        if by_shape:
+            cropped = torch.cat([self._preprocessing.crop(stack) for stack in stacks])
+            out[[row for rows in by_shape.values() for row in rows]] = cropped.to(out.device)
+
+
+def workers() -> int:
+    """How many threads to work on. Torch's own count honours OMP_NUM_THREADS."""
+    return min(cores(), torch.get_num_threads(), _MOST_THREADS)
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+    """`map_ahead` for torch code: the threads divide the cores between them instead of each taking all."""
+    before, count = torch.get_num_threads(), workers()
+    try:
+        yield from map_ahead(function, items, count, lambda: torch.set_num_threads(before // count))
+    finally:
+        torch.set_num_threads(before)  # new threads inherit the last count set by any
+
+
+def _groups(files: dict[int, File], most_pixels: int) -> Iterator[dict[int, File]]:
+    group, size = {}, 0
+    for row, file in files.items():
+        group[row] = file
+        size += file.width * file.height
+        if size >= most_pixels:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group

@@ -1,0 +1,141 @@
+"""Running a classifier over stored images, clean and as fast as the device allows."""
+
+import copy
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice, pairwise
+
+import numpy as np
+import torch
+from torch import nn
+
+from nslabels.errors import NslabelsError, require
+from nslabels.progress import Reporter
+from nslabels.store.failures import Failure
+from nslabels.store.images import Images
+from nslabels.store.labels import SoftLabels
+from nslabels.store.tables import Ids
+from nslabels.vision.compiling import Compiled, Forward, count_flops, worth_compiling
+from nslabels.vision.hardware import DTYPES, autocast, tune
+from nslabels.vision.loading import Batch, Loader, in_parallel
+from nslabels.vision.models import Classifier
+from nslabels.vision.preprocessing import Normalize
+
+# No batch spans two blocks of ids, so an image's batch does not depend on where a job began.
+BLOCK = 4096
+# Pixels in a batch. On a CPU the activations should stay in cache.
+_BATCH_PIXELS = {"cpu": 4 * 224**2, "mps": 64 * 224**2, "cuda": 256 * 224**2}
+_NEVER_COMPILE_BELOW = 500  # images
+
+Prediction = tuple[SoftLabels, list[Failure]]
+
+
+class _FullPrecision(nn.Module):
+    """Keeps the head out of half precision, whose few digits would make confidences tie."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            logits: torch.Tensor = self.inner(x.float())
+        return logits
+
+
+class Predictor:
+    """A classifier made ready for one device."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        device: torch.device,
+        precision: str,
+        reporter: Reporter,
+        *,
+        batch_size: int | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        require(batch_size is None or batch_size > 0, "The batch size must be 1 or more.")
+        self._classifier, self._device, self._precision, self._reporter = (
+            classifier,
+            device,
+            precision,
+            reporter,
+        )
+        fitting = _BATCH_PIXELS[device.type] / math.prod(classifier.preprocessing.size)
+        self._batch_size = batch_size or min(
+            2 ** max(0, int(math.log2(fitting))), 128 if device.type == "cpu" else 2048
+        )
+        self._compile = compile
+        tune(device)
+        self._exact = self._prepared("fp32")
+        self._fast: Forward = self._exact if precision == "fp32" else self._prepared(precision)
+
+    def predict(self, images: Images, ids: Ids, top_k: int) -> Generator[Prediction, None, None]:
+        """Labels for `ids`, which are sorted, batch by batch. Each id ends in a label or a failure."""
+        loader = Loader(images, self._classifier.preprocessing, self._device)
+        if isinstance(self._fast, nn.Module) and self._should_compile(len(ids)):
+            self._fast = Compiled(self._fast, self._reporter, training=False)
+        batches = _batches(ids, self._batch_size)
+        if self._device.type != "cpu":
+            with closing(in_parallel(loader.load, batches)) as loaded:
+                yield from (self._label(batch, top_k) for batch in loaded)
+            return
+        # On a CPU, threads that each decode and run their own small batch beat all cores on one large batch.
+        for part in (islice(batches, 1), batches):  # the first runs alone, to compile
+            yield from in_parallel(lambda some: self._label(loader.load(some), top_k), part)
+
+    def _should_compile(self, count: int) -> bool:
+        if self._compile is not None or count < _NEVER_COMPILE_BELOW:
+            return bool(self._compile)
+        flops = count_flops(self._classifier.network, self._classifier.preprocessing.input_size)
+        return worth_compiling(self._device, flops * count, training=False)
+
+    def _prepared(self, precision: str) -> nn.Module:
+        network = copy.deepcopy(self._classifier.network).eval().requires_grad_(False)
+        if precision != "fp32":
+            head = network.get_classifier()  # type: ignore[operator]
+            for name, module in list(network.named_modules()):
+                if type(module) in (nn.Conv2d, nn.Linear) and module is not head:
+                    module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
+                elif module is head and type(head) is nn.Linear:
+                    network.set_submodule(name, _FullPrecision(head))
+        whole = nn.Sequential(Normalize(self._classifier.preprocessing), network)
+        return whole.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    @torch.no_grad()
+    def _label(self, batch: Batch, top_k: int) -> Prediction:
+        pixels = batch.claim().to(self._device)
+        logits = self._logits(pixels)
+        finite = logits.isfinite().all(1).cpu().numpy()
+        if not finite.all() and self._precision != "fp32":  # an overflow, perhaps
+            logits[~finite] = self._exact(pixels[~finite])
+            finite = logits.isfinite().all(1).cpu().numpy()
+        if broken := batch.ids[batch.usable & ~finite].tolist():
+            raise NslabelsError(
+                f"{self._classifier.name} gives NaN or infinite outputs, even in fp32, for the image with id "
+                f"{broken[0]}. Its weights are damaged or its training diverged: use another model."
+            )
+        probs = logits.softmax(1)
+        top = probs.topk(max(top_k, 2))
+        margin, entropy = top.values[:, 0] - top.values[:, 1], torch.special.entr(probs).sum(1)
+        parts = (top.indices[:, :top_k].int(), top.values[:, :top_k], margin, entropy)
+        labels = SoftLabels(batch.ids[batch.usable], *(part.cpu().numpy()[batch.usable] for part in parts))
+        return labels, batch.failures
+
+    def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        count = len(pixels)
+        if isinstance(self._fast, Compiled) and count < self._batch_size:  # a new shape would compile again
+            padding = pixels.new_zeros(self._batch_size - count, *pixels.shape[1:])
+            pixels = torch.cat([pixels, padding]).contiguous(memory_format=torch.channels_last)
+        with autocast(self._device, self._precision):
+            return self._fast(pixels)[:count].float()
+
+
+def _batches(ids: Ids, size: int) -> Iterator[Ids]:
+    edges = np.searchsorted(ids, np.arange(0, ids.max(initial=0) + BLOCK + 1, BLOCK))
+    for start, end in pairwise(edges.tolist()):
+        for first in range(start, end, size):
+            yield ids[first : min(first + size, end)]

@@ -1,0 +1,111 @@
+"""A model's view of an image: timm's evaluation geometry, to the pixel, and its normalisation."""
+
+import math
+from dataclasses import dataclass
+
+import timm.data
+import torch
+from torch import nn
+from torch.nn import functional
+
+from nslabels.errors import require
+
+_LONGEST_RESIZE = 16  # times the crop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """The fields are timm's data config."""
+
+    input_size: tuple[int, int, int]  # channels, height, width
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float
+    crop_mode: str
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "Preprocessing":
+        config = timm.data.resolve_model_data_config(network)
+        channels, interpolation = config["input_size"][0], config["interpolation"]
+        require(
+            channels in (1, 3),
+            f"The model takes {channels} channels; only RGB and grey models are supported.",
+        )
+        require(
+            interpolation in ("bilinear", "bicubic"),
+            f"The model asks for {interpolation} resizing; only bilinear and bicubic are supported.",
+        )
+        return cls(
+            input_size=tuple(config["input_size"]),
+            interpolation=interpolation,
+            mean=tuple(config["mean"]),
+            std=tuple(config["std"]),
+            crop_pct=config["crop_pct"],
+            crop_mode=config["crop_mode"],
+        )
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.input_size[1:]
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        """The size that a whole image is scaled to before the centre crop. The rounding is timm's, and it matters."""
+        rows, columns = (math.floor(side / self.crop_pct) for side in self.size)
+        if self.crop_mode == "squash":
+            return rows, columns
+        if self.crop_mode != "border" and rows == columns:
+            long = int(rows * max(height, width) / min(height, width))
+            return (rows, long) if height <= width else (long, rows)
+        ratio = (max if self.crop_mode == "border" else min)(height / rows, width / columns)
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    def crop(self, images: torch.Tensor) -> torch.Tensor:
+        """Resize and crop uint8 (n, 3, h, w) to uint8 (n, 3, *size), antialiased as Pillow does it."""
+        resized = self.resized(images.shape[2], images.shape[3])
+        for axis, side in enumerate(self.size, 2):
+            if (excess := resized[axis - 2] / (side * _LONGEST_RESIZE)) > 2:
+                # A sliver would be blown up to gigabytes, nearly all of it to be cropped away.
+                keep = math.ceil(images.shape[axis] / excess)
+                images = images.narrow(axis, (images.shape[axis] - keep) // 2, keep)
+                resized = self.resized(images.shape[2], images.shape[3])
+        if resized != images.shape[2:]:
+            # Only the CPU has a kernel for uint8.
+            source = images if images.is_cpu else images.float()
+            images = functional.interpolate(source, resized, mode=self.interpolation, antialias=True)
+        top, left = (max(0, round((have - want) / 2)) for have, want in zip(resized, self.size, strict=True))
+        images = images[:, :, top : top + self.size[0], left : left + self.size[1]]
+        if images.is_floating_point():
+            images = images.round().clamp_(0, 255).to(torch.uint8)
+        return images if images.shape[2:] == self.size else self._padded(images)
+
+    def _padded(self, images: torch.Tensor) -> torch.Tensor:
+        fill = images.new_tensor([round(255 * value) for value in self.mean]).view(1, -1, 1, 1)
+        canvas = fill.expand(len(images), 3, *self.size).clone()
+        height, width = images.shape[2:]
+        top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
+        canvas[:, :, top : top + height, left : left + width] = images
+        return canvas
+
+
+def luma(rgb: torch.Tensor) -> torch.Tensor:
+    """(n, 3, h, w) to grey (n, 1, h, w), by Pillow's weights."""
+    return 0.299 * rgb[:, :1] + 0.587 * rgb[:, 1:2] + 0.114 * rgb[:, 2:]
+
+
+class Normalize(nn.Module):
+    """From RGB on the 0 to 255 scale to what the model expects."""
+
+    mean: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.grey = preprocessing.input_size[0] == 1
+        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("scale", 1 / (255 * torch.tensor(preprocessing.std).view(-1, 1, 1)))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.grey:
+            pixels = luma(pixels)
+        return ((pixels - self.mean) * self.scale).contiguous(memory_format=torch.channels_last)

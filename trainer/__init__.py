@@ -1,0 +1,1 @@
+"""Training: `training.train` reads top to bottom and calls the rest."""

@@ -1,0 +1,110 @@
+"""The network to train: its starting weights, its head, and noise that is really there."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from nslabels.errors import NslabelsError, first_line, require
+from nslabels.progress import Reporter
+from nslabels.store import Store, lineage
+from nslabels.store.labels import translation
+from nslabels.store.records import Iteration
+from nslabels.vision import models
+from nslabels.vision.models import Origin
+
+_DROPS = {"drop": ("dropout", 0.2), "drop_path": ("stochastic depth", 0.1)}
+
+
+@dataclass(frozen=True)
+class Student:
+    network: nn.Module
+    drops: dict[str, float]  # the rates of `drop` and `drop_path` that it really has
+
+
+def choose_origin(store: Store, model: str | None, init: str | None, source: Iteration | None, first: str) -> Origin:
+    """By default a student starts where its teacher started, and a teacher from `first`."""
+    if init not in (None, "scratch", "pretrained"):
+        start = models.resolve(store, str(init))
+        require(start.pretrained, f"{init} has no weights. --init takes scratch, pretrained or a trained model.")
+        require(
+            model is None or _architecture(models.resolve(store, model)) == _architecture(start),
+            f"--init {init} is not a {model}. Leave out --model to continue from {init}.",
+        )
+        return start
+    teacher = lineage.stored_model(store, source.teacher_digest) if source and not model else None
+    origin = models.resolve(store, model or (teacher.origin if teacher else source.teacher if source else first))
+    if init == "pretrained" and not origin.pretrained:
+        tagged = f"{origin.name}.{getattr(timm.get_pretrained_cfg(origin.name), 'tag', '')}"
+        require(tagged in timm.list_pretrained(), f"timm has no pretrained weights for {origin.name}.")
+        return models.resolve(store, tagged)
+    scratch = init == "scratch" or (init is None and teacher is not None and not teacher.pretrained)
+    return replace(origin, pretrained=False) if scratch else origin
+
+
+def _architecture(origin: Origin) -> str:
+    return str(models.config_of(origin)["architecture"])
+
+
+def build(origin: Origin, classes: list[str], size: int, asked: dict[str, Any], reporter: Reporter) -> Student:
+    drops = {name: asked.get(name, default) for name, (_, default) in _DROPS.items()}
+    options = {f"{name}_rate": rate for name, rate in drops.items()}
+    if models.config_of(origin).get("fixed_input_size"):
+        options["img_size"] = size
+    network = _create(origin, options)
+    _fit_head(network, models.class_names(network, origin), classes)
+
+    present = _noise_present(network, origin, size)
+    for name, (word, _) in _DROPS.items():
+        if drops[name] and name not in present:
+            require(name not in asked, f"{origin.name} has no {word}. Leave out --{name.replace('_', '-')}.")
+            reporter.note(f"{origin.name} has no {word}, so it trains without.")
+            drops[name] = 0.0
+    return Student(network, drops)
+
+
+def _create(origin: Origin, options: dict[str, Any]) -> nn.Module:
+    """Create the network, without any of `options` that its architecture refuses."""
+    try:
+        return models.create(origin, **options)
+    except TypeError as error:
+        return _create(origin, {name: value for name, value in options.items() if name not in str(error)})
+
+
+def _fit_head(network: Any, known: list[str] | None, classes: list[str]) -> None:
+    """Give the network a head for `classes`. A trained head that knows them all, by name, carries over."""
+    if known == classes:
+        return
+    old, rows = network.get_classifier(), translation(classes, known or [])
+    network.reset_classifier(len(classes))
+    new = network.get_classifier()
+    if isinstance(new, nn.Linear) and isinstance(old, nn.Linear) and (rows >= 0).all():
+        new.load_state_dict({name: tensor[rows] for name, tensor in old.state_dict().items()})
+
+
+class _DropoutSpy(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (functional.dropout, functional.dropout2d) and kwargs["p"] > 0 and kwargs["training"]:
+            self.seen = True
+        return function(*args, **(kwargs or {}))
+
+
+def _noise_present(network: Any, origin: Origin, size: int) -> set[str]:
+    """Some architectures accept a rate and ignore it, so watch a forward pass. That also tries the image size."""
+    trial, spy = copy.deepcopy(network).train(), _DropoutSpy()
+    try:
+        with torch.no_grad(), spy:
+            trial(torch.zeros(2, network.pretrained_cfg["input_size"][0], size, size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise NslabelsError(
+            f"{origin.name} can't take images of {size} px ({first_line(error)}). Change --img-size."
+        ) from None
+    paths = any(getattr(module, "drop_prob", 0) > 0 for module in network.modules())
+    return {name for name, found in (("drop", spy.seen), ("drop_path", paths)) if found}

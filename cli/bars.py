@@ -1,8 +1,8 @@
 """Progress and notices, on stderr."""
 
 import sys
-import time
 from datetime import timedelta
+from time import monotonic
 
 from rich import progress
 from rich.console import Console
@@ -43,7 +43,7 @@ class Bars:
         if isinstance(event, Notice):
             self._console.print(event.text)
             return
-        now = time.monotonic()
+        now = monotonic()
         if self._first is None or self._first.task != event.task:
             self._first, self._began, self._logged = event, now, now
         figures = f"{event.done:,}/{event.total:,}"

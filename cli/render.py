@@ -121,7 +121,8 @@ def _eval(result: Evaluation) -> Commands:
     for score in result.models:
         low, high = score.interval
         print(
-            f"{score.name}: {score.accuracy:.1%} on {result.images:,} {result.split} images (95% interval {low:.1%} to {high:.1%})"
+            f"{score.name}: {score.accuracy:.1%} on {result.images:,} {result.split} images "
+            f"(95% interval {low:.1%} to {high:.1%})"
         )
     for comparison in result.comparisons:
         print(_points(comparison))
@@ -173,11 +174,12 @@ def _demo(result: Demo) -> Commands:
         ["status"],
         [
             "sql",
-            f"SELECT label_a, label_b, count(*) AS n FROM drift({first}, {last}) WHERE flipped GROUP BY ALL ORDER BY n DESC LIMIT 5",
+            f"SELECT label_a, label_b, count(*) AS n FROM drift({first}, {last}) WHERE flipped "
+            "GROUP BY ALL ORDER BY n DESC LIMIT 5",
         ],
         [
             "sql",
-            "SELECT iteration, avg(conf), avg((label = true_label)::INT) AS accuracy FROM labels GROUP BY ALL ORDER BY 1",
+            "SELECT iteration, avg((label = true_label)::INT) AS accuracy FROM labels GROUP BY ALL ORDER BY 1",
         ],
         ["query", "conf > 0.9 AND label = prev_label", "--dry-run"],
     ]

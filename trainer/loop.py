@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from timm.optim import param_groups_weight_decay
+from timm.optim import create_optimizer_v2
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -47,8 +47,7 @@ def fit(
     tune(device)
     average = Average(network, recipe.ema_decay)
     forward: Forward = Compiled(network, reporter, training=True) if recipe.compile else network
-    exempt = getattr(network, "no_weight_decay", set)()
-    optimizer = torch.optim.AdamW(param_groups_weight_decay(network, recipe.weight_decay, exempt), fused=True)
+    optimizer = create_optimizer_v2(network, "adamw", recipe.lr, recipe.weight_decay, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
     meter = Meter(recipe, reporter)
 

@@ -38,7 +38,7 @@ def define_drift(views: Views) -> None:
         x, y = (tables.matrix(ids_a), tables.matrix(probs_a)), (tables.matrix(ids_b), tables.matrix(probs_b))
         return pa.array(comparison(a[0].as_py(), b[0].as_py()).total_variation(x, y))
 
-    side = [sqltypes.INTEGER, db.list_type(sqltypes.INTEGER), db.list_type(sqltypes.FLOAT)]
+    side: list[Any] = [sqltypes.INTEGER, db.list_type(sqltypes.INTEGER), db.list_type(sqltypes.FLOAT)]
     db.create_function("_total_variation", total_variation, side * 2, sqltypes.DOUBLE, type=PythonUDFType.ARROW)
 
     known = listing(iterations) or "none yet; run `nslabels infer`"

@@ -1,7 +1,7 @@
 """`sql`: one read-only statement over the store."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,13 +11,13 @@ import pyarrow as pa
 from nslabels.errors import NslabelsError, require
 from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
-from nslabels.relations.session import connect
+from nslabels.relations.session import connect, literal
 from nslabels.relations.views import Views
 from nslabels.store import Location, Store, failures, manifests
 from nslabels.store.images import Images
 from nslabels.store.records import Manifest
 
-_SMALL = {
+_SMALL: dict[str, Callable[[Store], pa.Table]] = {
     "classes": catalog.classes,
     "iterations": catalog.iterations,
     "models": catalog.models,
@@ -60,18 +60,23 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
         define_drift(views)
     for name in words & _SMALL.keys():
         views.db.register(name, _SMALL[name](store))
-    # `manifest` is a column too, and a statement that uses it so must not fail over a stray copy.
     if "manifest" in words:
-        try:
-            views.db.register("_manifest", manifests.open_manifest(store, _chosen(store, manifest)))
-        except NslabelsError:
-            if "manifest" in {name.lower() for name in _tables(text)}:
-                raise
+        views.create("manifest", _manifest_rows(views, manifest))
+
+
+def _manifest_rows(views: Views, location: Location | None) -> str:
+    store, stored = views.store, views.store.catalog.all(Manifest)
+    try:
+        if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
+            chosen = stored[-1]
         else:
-            views.create(
-                "manifest",
-                "SELECT m.id, i.path, m.* EXCLUDE (id) FROM _manifest m LEFT JOIN _details i ON m.id = i.id",
-            )
+            chosen = manifests.identify(store, location or manifests.DEFAULT_PATH)
+    except NslabelsError as error:
+        # `manifest` is a column too, so fail only if the relation is read.
+        columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
+        return f"SELECT {columns} WHERE error({literal(str(error))})"
+    views.db.register("_manifest", manifests.open_manifest(store, chosen))
+    return "SELECT m.id, i.path, m.* EXCLUDE (id) FROM _manifest m LEFT JOIN _details i ON m.id = i.id"
 
 
 @contextmanager
@@ -84,14 +89,3 @@ def explained(subject: str) -> Iterator[None]:
         if isinstance(error, duckdb.CatalogException) and "Table" in message:
             message = f"{message.splitlines()[0]} The relations are: {', '.join(RELATIONS)}."
         raise NslabelsError(f"{subject} failed. {message}") from None
-
-
-def _chosen(store: Store, location: Location | None) -> Manifest:
-    stored = store.catalog.all(Manifest)
-    if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
-        return stored[-1]
-    return manifests.identify(store, location or manifests.DEFAULT_PATH)
-
-
-def _tables(text: str) -> list[str]:
-    return re.findall(r"""(?:from|join|describe|summarize)\s+"?(\w+)""", text, re.IGNORECASE)

@@ -76,11 +76,11 @@ def query(
     )
     opened, reporter = Store.open(store), Reporter(progress)
     source, images = opened.iteration(iteration), Images(opened)
-    classes, labels = opened.classes(source.classes), open_labels(opened, source)
+    classes, labels = opened.classes(source.classes), tables.ById(open_labels(opened, source))
     destination = None if out is None or dry_run else manifests.check_destination(opened, out)
 
     unselectable = images.read(["split", "excluded"], "NOT selectable")
-    labelled_here = tables.ById(labels).positions(unselectable["id"].to_numpy()) >= 0
+    labelled_here = labels.positions(unselectable["id"].to_numpy()) >= 0
     pool = source.images - int(labelled_here.sum())
     reasons = unselectable.filter(pc.equal(unselectable["split"], "unlabeled"))["excluded"]
     leaks = pc.sum(pc.equal(reasons, "leak"), min_count=0).as_py()
@@ -104,7 +104,7 @@ def query(
         if not count:
             raise NslabelsError(_nothing_passed(db, predicate, source.number))
 
-        shares = estimate_shares(labels, unselectable["id"].to_numpy(), len(classes), source.top_k) if balance else None
+        shares = estimate_shares(db, images, labels, classes) if balance else np.empty(0)
         quota = np.rint(shares * count).clip(1).astype(int).tolist() if balance == "auto" else balance
         balancing = script.balance(quota, max_repeat)
         db.execute(balancing)
@@ -131,7 +131,7 @@ def query(
                 opened,
                 rows,
                 iteration=source.number,
-                labels_version=labels.version,
+                labels_version=labels.table.version,
                 images_version=tables.pin(images.table),
                 predicate=predicate,
                 balance=balance,

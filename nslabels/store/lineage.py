@@ -30,7 +30,7 @@ def ancestry(store: Store, models: list[Model]) -> list[Model]:
         if model.name not in found:
             found[model.name] = model
             teachers = [stored_model(store, iteration.teacher_digest) for iteration in iterations(store, model)]
-            waiting += filter(None, [*teachers, model.parent and store.catalog.get(Model, model.parent)])
+            waiting += filter(None, [*teachers, store.catalog.find(Model, model.parent or "")])
     return list(found.values())
 
 

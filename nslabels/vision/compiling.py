@@ -49,10 +49,10 @@ class Compiled:
             patch: Any = config.patch(freezing=not self._training)
             with patch:
                 self._forward = torch.compile(self._network, dynamic=False)
-                return self._forward(x)
+                return self(x)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no C++ compiler, no Triton, or a model that can't be traced
             self._reporter.note(f"Running without compilation, which failed: {first_line(error)}")
             self._forward = self._network
-            return self._forward(x)
+            return self(x)

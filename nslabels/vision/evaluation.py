@@ -97,7 +97,7 @@ def eval(
         right, problems = check(classifier, images, ids, truth, chosen, resolved, reporter, batch_size)
         correct.append(right)
         failed.update(problems)
-    usable = ~np.isin(ids, [failure.id for failure in failed])
+    usable = ~np.isin(ids, np.array([failure.id for failure in failed]))
     if not usable.any():
         raise failures.lost(failed)
     if failed:

@@ -42,7 +42,7 @@ def pick_precision(name: str, device: torch.device, *, training: bool = False) -
 
 
 def _keep_freed_memory() -> None:
-    """Stop glibc from handing each step's tensors back to the system: faulting them in again costs a fifth of a step."""
+    """Stop glibc from handing each step's tensors back to the system: getting them again costs a fifth of it."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for setting, size in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (mmap_threshold, 256 << 20)):

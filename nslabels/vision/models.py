@@ -85,14 +85,14 @@ def create(origin: Origin, **options: Any) -> nn.Module:
     """Build the network. A TypeError means that the architecture does not take one of `options`."""
     try:
         network: nn.Module = timm.create_model(origin.timm_name, pretrained=origin.pretrained, **options)
-    except pickle.UnpicklingError:
-        raise NslabelsError(
-            f"The checkpoint of {origin.name} holds more than weights, and loading it could run code. "
-            "Save its state dict as model.safetensors."
-        ) from None
     except Exception as error:  # timm, the hub and the weight formats raise many kinds
         if isinstance(error, TypeError) and any(option in str(error) for option in options):
             raise
+        if isinstance(error.__cause__, pickle.UnpicklingError):
+            raise NslabelsError(
+                f"The checkpoint of {origin.name} holds more than weights, and loading it could run code. "
+                "Save its state dict as model.safetensors."
+            ) from None
         local = origin.timm_name.startswith("local-dir:") or not origin.pretrained
         advice = "" if local else " Check the name and the network, or name a model on disk."
         raise NslabelsError(f"Can't load model {origin.name}: {first_line(error)}{advice}") from error

@@ -80,7 +80,8 @@ class Preprocessing:
         return images if images.shape[2:] == self.size else self._padded(images)
 
     def _padded(self, images: torch.Tensor) -> torch.Tensor:
-        fill = images.new_tensor([round(255 * value) for value in self.mean]).view(1, -1, 1, 1)
+        colour = self.mean if self.crop_mode == "border" else (0,)
+        fill = images.new_tensor([round(255 * value) for value in colour]).view(1, -1, 1, 1)
         canvas = fill.expand(len(images), 3, *self.size).clone()
         height, width = images.shape[2:]
         top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2

@@ -26,7 +26,7 @@ class _Stage(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.down(x)
-        return x.add(self.branch(x))
+        return torch.add(x, self.branch(x))
 
 
 class SmallNet(nn.Module):
@@ -42,7 +42,7 @@ class SmallNet(nn.Module):
         drop_path_rate: float = 0.0,
     ) -> None:
         super().__init__()
-        self.num_classes = num_classes
+        self.num_classes, self.in_chans = num_classes, in_chans
         self.num_features = self.head_hidden_size = 8 * width
         self.stem = _conv(in_chans, width)
         self.stages = nn.Sequential(

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test lint gpu
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+demo: install
+	@PATH="$(abspath $(BIN)):$$PATH" nslabels demo --store demo.db
+	@echo "To run those, first: source $(BIN)/activate"
+
+test: install
+	$(BIN)/pytest
+
+# mypy can't follow the mapping of trainer/ and cli/ into the package, so it checks a tree of links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && mkdir "$$tree/nslabels" && \
+	ln -s "$(CURDIR)"/nslabels/* "$(CURDIR)/trainer" "$(CURDIR)/cli" "$$tree/nslabels" && \
+	ln -s "$(CURDIR)/benchmarks" "$$tree" && cd "$$tree" && \
+	"$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" \
+		-p nslabels -p benchmarks
+
+# Checks the GPU path against the CPU's, then measures it: make gpu PHOTOS=a/folder/of/jpegs
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'no GPU found'"
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python -m benchmarks.agreement "$(PHOTOS)"
+	$(BIN)/python -m benchmarks.infer_speed "$(PHOTOS)"

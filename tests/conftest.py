@@ -1,0 +1,36 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import nslabels
+from helpers import CLASSES, make_folder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NSLABELS_STORE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def taught_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taught")
+    store = folder / "nslabels.db"
+    for seed, (name, split, count) in enumerate([("train", "labeled", 6), ("val", "val", 10), ("pool", None, 30)]):
+        nslabels.add(make_folder(folder / name, dict.fromkeys(CLASSES, count), seed), as_=split, store=store)
+    nslabels.train(name="teacher", model="nsnet16", steps=40, batch_size=16, color=False, store=store)
+    nslabels.infer(store=store)
+    return folder
+
+
+@pytest.fixture
+def taught(taught_folder, tmp_path):
+    """The working folder, holding train/, val/, pool/ and a store with a model `teacher` and its iteration."""
+    shutil.copytree(taught_folder, tmp_path, dirs_exist_ok=True)
+    return tmp_path

@@ -1,0 +1,119 @@
+import os
+import shutil
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import nslabels
+from helpers import encoded, load_all, picture, rows, snapshot, view, write
+from nslabels import NslabelsError
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+
+
+def dataset(labels, first=0, image="img", **columns):
+    cells = [{"bytes": encoded(picture(first + row)), "path": None} for row in range(len(labels))]
+    made = datasets.Dataset.from_dict({image: cells, "label": labels, **columns})
+    return made.cast_column(image, datasets.Image()).cast_column("label", datasets.ClassLabel(names=["cat", "ant"]))
+
+
+@pytest.mark.parametrize("form", ["saved", "splits", "parquet", "folder"])
+def test_each_form_is_kept_in_the_store(form):
+    train, source, split = dataset([1, 0, 1]), "data", None
+    if form == "saved":
+        train.save_to_disk(source)
+    elif form == "splits":
+        datasets.DatasetDict(train=train, test=dataset([0], 9)).save_to_disk(source)
+        split = "train"
+    else:
+        os.mkdir("data")
+        train.to_parquet("data/train-00000-of-00001.parquet")
+        dataset([0], 9).to_parquet("data/test-00000-of-00001.parquet")
+        source, split = ("data", "train") if form == "folder" else ("data/train-00000-of-00001.parquet", None)
+
+    assert nslabels.add(source, as_="labeled", split=split).added == 3
+    assert nslabels.add(source, split=split).known == 3
+    shutil.rmtree("data")
+    assert rows("SELECT true_label FROM images ORDER BY id") == [("ant",), ("cat",), ("ant",)]
+    assert np.array_equal(list(load_all(view(24)).values()), [np.asarray(picture(row)) for row in range(3)])
+
+
+def test_a_hub_name_goes_to_the_library_with_its_split(monkeypatch):
+    calls = []
+
+    def load_dataset(name, config, split):
+        calls.append((name, config, split))
+        return dataset([0, 1])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    nslabels.add("owner/pets", split="train", config="small")
+    assert calls == [("owner/pets", "small", "train")]
+    assert rows("SELECT max(path) FROM images") == [("hf://datasets/owner/pets/small/train#1",)]
+
+
+def test_a_hub_name_that_does_not_load_is_one_message():
+    with pytest.raises(NslabelsError, match="no such dataset"):
+        nslabels.add("nobody/nothing", split="train")
+    assert snapshot() == {}
+
+
+def test_rows_without_a_label_join_the_pool():
+    dataset([0, -1, None, 1]).save_to_disk("data")
+    assert "2 images have no label" in nslabels.add("data", as_="labeled").notes[0]
+    assert rows("SELECT split, true_label FROM images ORDER BY id") == [
+        ("labeled", "cat"),
+        ("unlabeled", None),
+        ("unlabeled", None),
+        ("labeled", "ant"),
+    ]
+
+
+def test_a_bad_row_is_one_failure_and_shifts_nothing():
+    cells = [b"junk" if row == 2 else encoded(picture(row)) for row in range(10)]
+    pq.write_table(pa.table({"jpg": cells, "label": [f"{row:03}" for row in range(10)]}), "plain.parquet")
+    result = nslabels.add("plain.parquet", as_="labeled")
+    assert (result.added, result.failed) == (9, 1)
+    assert rows("SELECT true_label FROM images WHERE path LIKE '%#7'") == [("007",)]
+
+
+def test_cells_that_point_at_files_are_read():
+    path = write("a.png", picture(0)).resolve()
+    pq.write_table(pa.table({"image": [{"bytes": None, "path": str(path)}, {"bytes": b"", "path": ""}]}), "a.parquet")
+    assert nslabels.add("a.parquet").added == 1
+
+
+def test_two_label_columns_must_be_chosen_between():
+    both = dataset([0, 1], coarse=[0, 0]).cast_column("coarse", datasets.ClassLabel(names=["animal"]))
+    both.save_to_disk("data")
+    with pytest.raises(NslabelsError, match=r"label, coarse.*--label-column"):
+        nslabels.add("data", as_="labeled")
+    nslabels.add("data", as_="labeled", label_column="label")
+    assert rows("SELECT true_label, coarse FROM images") == [("cat", "animal"), ("ant", "animal")]
+
+
+def test_other_columns_become_sql_columns():
+    write("pool/a.png", picture(50))
+    nslabels.add("pool")
+    odd = {"id": ["007", "008"], "a.b": [1.5, 2.5], 'say "hi"': [True, False], "boxes": [[1], [2]]}
+    dataset([0, 1], site=["A", "B"], **odd).save_to_disk("one")
+    dataset([0], first=5, SITE=["C"], depth=[3]).save_to_disk("two")
+    nslabels.add("one")
+    nslabels.add("two")
+    nslabels.add("one", as_="val")
+    assert rows('SELECT site, meta_id, a_b, "say ""hi""", depth FROM images ORDER BY id') == [
+        (None, None, None, None, None),
+        ("A", "007", 1.5, True, None),
+        ("B", "008", 2.5, False, None),
+        ("C", None, None, None, 3),
+    ]
+    dataset([0], first=6, depth=["deep"]).save_to_disk("three")
+    before = snapshot("nslabels.db")
+    with pytest.raises(NslabelsError, match="Column depth holds string here and int64"):
+        nslabels.add("three")
+    assert snapshot("nslabels.db") == before

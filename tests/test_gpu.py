@@ -1,0 +1,59 @@
+"""The accelerator path against the CPU path. These skip without one."""
+
+import numpy as np
+import pytest
+import torch
+
+import nslabels
+from helpers import encoded, load_all, picture, rows, view, write
+from nslabels.trainer import feed
+from nslabels.trainer.noise import Noise
+from nslabels.vision.hardware import pick_device
+
+DEVICE = pick_device(None)
+pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+
+
+def test_awkward_jpegs_decode_as_on_the_cpu():
+    for number in range(20):
+        write(f"pool/{number}.jpg", encoded(picture(number, (300 + 11 * (number % 5), 200)), "JPEG"))
+    image = picture(0, (300, 200))
+    whole = encoded(image, "JPEG")
+    broken = bytearray(whole)
+    broken[broken.index(b"\xff\xc4") + 5] = 0xFF
+    write("pool/broken.jpg", bytes(broken))
+    write("pool/half.jpg", whole[: len(whole) // 2])
+    write("pool/progressive.jpg", encoded(image, "JPEG", progressive=True))
+    write("pool/rgb.jpg", encoded(image, "JPEG", keep_rgb=True))
+    write("pool/cmyk.jpg", encoded(image.convert("CMYK"), "JPEG"))
+    write("pool/grey.jpg", encoded(image.convert("L"), "JPEG"))
+    write("pool/other.png", image)
+    nslabels.add("pool")
+    on_cpu, on_gpu = load_all(view(64, crop_pct=0.9)), load_all(view(64, crop_pct=0.9), DEVICE)
+    assert on_cpu.keys() == on_gpu.keys()
+    for name in on_cpu:
+        assert np.abs(on_cpu[name] - on_gpu[name]).mean() < 1.5, name
+
+
+def test_noise_is_the_same_as_on_the_cpu():
+    noise = Noise(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
+    canvases = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
+    on_cpu, on_gpu = (noise(x, 32, np.random.default_rng(0)).cpu() for x in (canvases, canvases.to(DEVICE)))
+    assert (on_cpu - on_gpu).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_labels_are_the_same_as_on_the_cpu(taught, compile):
+    nslabels.infer(device="cpu", precision="fp32")
+    assert nslabels.infer(compile=compile, batch_size=32).device == str(DEVICE)
+    assert rows("SELECT count(*), avg(tv) < 0.005 FROM drift(2, 3)") == [(120, True)]
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"precision": "fp16"}, {"streamed": True}])
+def test_a_student_learns(taught, monkeypatch, options):
+    if "streamed" in options:
+        monkeypatch.setattr(feed.Feed, "hold", lambda *_: None)
+        options = {}
+    nslabels.query()
+    result = nslabels.train("manifest.lance", steps=60, batch_size=16, **options)
+    assert result.device == str(DEVICE) and result.val_accuracy > 0.9

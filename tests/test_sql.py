@@ -1,0 +1,133 @@
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nslabels
+from helpers import add_tiny, peaked, rows, snapshot, store_iteration
+from nslabels import NslabelsError
+from nslabels.relations.session import connect
+from nslabels.relations.statement import RELATIONS, define_relations
+from nslabels.relations.views import Views
+from nslabels.store import Store
+from nslabels.store.images import Images
+
+LABELS = "iteration id path split label label_id conf margin entropy top_ids top_probs prev_label prev_conf flips"
+
+
+@pytest.mark.parametrize(
+    ("relation", "columns"),
+    [
+        ("images", "id path split true_label hash"),
+        ("labels", LABELS + " true_label"),
+        ("latest", LABELS + " true_label"),
+        ("drift(1, 1)", "id path label_a label_b conf_a conf_b flipped tv"),
+        ("manifest", "id path label conf repeats weight"),
+        ("classes", "label_id label labeled"),
+        ("iterations", "iteration complete teacher"),
+        ("models", "name architecture init"),
+        ("manifests", "manifest iteration predicate"),
+    ],
+)
+def test_relations_have_their_columns(taught, relation, columns):
+    nslabels.query()
+    table = nslabels.sql(f"FROM {relation}")
+    assert table.column_names[: len(columns.split())] == columns.split()
+    assert len(table)
+
+
+def test_relations_are_empty_before_there_is_anything_in_them():
+    add_tiny([0])
+    for relation in ("labels", "latest", "classes", "iterations", "models", "manifests", "failures"):
+        assert rows(f"FROM {relation}") == []
+    with pytest.raises(NslabelsError, match="no manifest"):
+        nslabels.sql("FROM images, manifest")
+
+
+def test_show_tables_pivot_and_a_column_called_manifest(taught):
+    assert {name for (name,) in rows("SHOW TABLES")} >= set(RELATIONS) - {"drift", "manifest"}
+    assert nslabels.sql("PIVOT latest ON split USING count(*) GROUP BY label").column_names == [
+        "label",
+        "unlabeled",
+        "val",
+    ]
+    assert rows("SELECT name, manifest FROM models") == [("teacher", None)]
+
+
+iterations = st.tuples(
+    st.lists(st.sampled_from("abcdef"), min_size=2, unique=True),
+    st.integers(1, 6),
+    st.just(list(range(8))) | st.lists(st.integers(0, 7), min_size=1, unique=True).map(sorted),
+)
+
+
+@settings(max_examples=25)
+@given(iterations, iterations)
+def test_drift_equals_numpy(first, second):
+    rng, dense = np.random.default_rng(0), []
+    with tempfile.TemporaryDirectory() as store:
+        add_tiny(range(8), store=store)
+        for classes, top_k, ids in (first, second):
+            top_k, probs = min(top_k, len(classes)), rng.dirichlet(np.ones(len(classes)), len(ids))
+            store_iteration(ids, probs, classes, top_k, store)
+            dense.append({})
+            for image, row in zip(ids, probs, strict=True):
+                rest = np.argsort(-row)[top_k:]
+                row[rest] = row[rest].sum() / max(len(rest), 1)
+                dense[-1][image] = dict(zip(classes, row, strict=True))
+        found = rows("SELECT id, label_a, label_b, flipped, tv FROM drift(1, 2) ORDER BY id", store=store)
+
+    assert [row[0] for row in found] == sorted(dense[0].keys() & dense[1].keys())
+    for image, label_a, label_b, flipped, tv in found:
+        a, b = dense[0][image], dense[1][image]
+        assert (label_a, label_b, flipped) == (max(a, key=a.get), max(b, key=b.get), label_a != label_b)
+        assert tv == pytest.approx(sum(abs(a.get(c, 0) - b.get(c, 0)) for c in "abcdef") / 2, abs=1e-6)
+
+
+def plan(statement):
+    with connect() as db:
+        define_relations(Views(db, Images(Store.open())), statement)
+        return db.execute(f"EXPLAIN {statement}").fetchall()[0][1].lower()
+
+
+def test_statements_join_only_what_they_use():
+    add_tiny(range(4))
+    for ids in ([0, 1, 2], [0, 1, 2], [1, 2, 3]):
+        store_iteration(ids, peaked([0, 1, 0], [0.9] * 3, 2), ["a", "b"])
+    assert "join" not in plan("SELECT label, count(*) FROM latest WHERE conf > 0.3 GROUP BY ALL")
+    assert "hash join" in plan("SELECT path FROM latest")
+    aligned, shifted = (plan(f"SELECT count(*) FROM drift({pair}) WHERE flipped") for pair in ("1, 2", "2, 3"))
+    assert "positional" in aligned and "hash join" not in aligned and "top_probs" not in aligned
+    assert "positional" not in shifted
+
+
+def test_class_names_stay_text():
+    classes = ["it's", '"; DROP VIEW images; --', "猫", "NULL", "007"]
+    add_tiny(range(5))
+    store_iteration(range(5), peaked(range(5), [0.9] * 5, 5), classes)
+    nslabels.query(balance=2)
+    assert [name for (name,) in rows("SELECT label FROM manifest ORDER BY id")] == classes
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("SELEC 1", "syntax error"),
+        ("SELECT cnof FROM labels", '"cnof" not found'),
+        ("FROM lables", "The relations are: images, labels"),
+        ("FROM drift(1, 9)", "no complete iteration 9. The store has: 1"),
+        ("", "exactly one"),
+        ("SELECT 1; SELECT 2", "exactly one"),
+        ("DROP VIEW images", "only reads"),
+        ("COPY images TO 'out.csv'", "only reads"),
+        ("SET enable_external_access = true", "only reads"),
+        ("FROM read_text('pool/red/00.png')", "disabled"),
+    ],
+)
+def test_bad_statements_change_nothing(taught, statement, message):
+    before = snapshot()
+    with pytest.raises(NslabelsError, match=message):
+        nslabels.sql(statement)
+    assert snapshot() == before

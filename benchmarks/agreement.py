@@ -11,10 +11,9 @@ from PIL import Image
 
 import nslabels
 from benchmarks.common import TEACHERS, empty_folder, link, photos_in
-from nslabels.store.labels import probabilities
+from nslabels.store.labels import TOP_K, probabilities
 from nslabels.store.tables import matrix
 from nslabels.vision.hardware import pick_device, pick_precision
-from nslabels.vision.inference import TOP_K
 
 
 @torch.no_grad()

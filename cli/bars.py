@@ -46,10 +46,10 @@ class Bars:
         now = monotonic()
         if self._first is None or self._first.task != event.task:
             self._first, self._began, self._logged = event, now, now
-        figures = f"{event.done:,}/{event.total:,}"
+        figures = f"{event.done:,}" + (f"/{event.total:,}" if event.total else "")
         if rate := (event.done - self._first.done) / max(now - self._began, 1e-9):
-            left = timedelta(seconds=round((event.total - event.done) / rate))
-            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left} left  {event.detail}"
+            left = f"{timedelta(seconds=round((event.total - event.done) / rate))} left" if event.total else ""
+            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left}  {event.detail}"
         finished = event.done == event.total
         self._bar.update(
             self._row,

@@ -1,11 +1,12 @@
 """The commands and their help. Nothing slow is imported until one runs."""
 
+from inspect import signature
 from typing import Annotated, Any, Literal
 
 import typer
 
 import nslabels
-from nslabels.cli.options import BatchSize, Compile, Device, Json, Precision, Store, option
+from nslabels.cli.options import BatchSize, Compile, Device, Json, Precision, Root, Store, TopK, option
 
 app = typer.Typer(
     help="Noisy Student training with pseudo-labels that you can query.\n\n"
@@ -26,8 +27,9 @@ def _run(command: str, arguments: dict[str, Any], *positional: Any) -> None:
     options = dict(arguments)
     as_json = options.pop("json")
     with Bars() as bars:
-        reporting = {} if command == "status" else {"progress": bars}
-        result = getattr(nslabels, command)(*positional, **options, **reporting)
+        function = getattr(nslabels, command)
+        reporting = {"progress": bars} if "progress" in signature(function).parameters else {}
+        result = function(*positional, **options, **reporting)
     render.show(command, result, as_json=as_json, store=options["store"])
 
 
@@ -42,20 +44,35 @@ def demo(
     _run("demo", locals())
 
 
-@app.command(epilog="Example: nslabels add train/ --as labeled")
+def _source(*names: str, help: str, metavar: str | None = None) -> Any:
+    return option(*names, help=help, panel="Lists, archives and datasets", metavar=metavar)
+
+
+@app.command(
+    epilog="Examples:\n\nnslabels add train/ --as labeled\n\nnslabels add list.csv --as labeled --val-fraction 0.2"
+)
 def add(
-    source: Annotated[str, typer.Argument(help="A folder, a saved dataset, Parquet, or a hub name (with --split).")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A folder; a CSV, TSV, JSON Lines or Parquet list of paths; a zip or tar, or a folder of them; "
+            "or a Hugging Face dataset: saved, as Parquet, or a hub name with --split."
+        ),
+    ],
     as_: Annotated[
         Literal["labeled", "unlabeled", "val", "test"] | None,
-        option(
-            "--as",
-            help="What the images are for. Default: unlabeled. Known images move only if this is given.",
-        ),
+        option("--as", help="What the images are for. Default: unlabeled. Known images move only if this is given."),
     ] = None,
-    split: Annotated[str | None, option(help="Which split of the dataset to read.", panel="Datasets")] = None,
-    config: Annotated[str | None, option(help="Which configuration to read.", panel="Datasets")] = None,
-    image_column: Annotated[str | None, option(help="Default: found by its type.", panel="Datasets")] = None,
-    label_column: Annotated[str | None, option(help="Default: found by its type.", panel="Datasets")] = None,
+    val_fraction: Annotated[float | None, option(help="Hold out this share of each class as val.")] = None,
+    group: Annotated[str | None, option(help="Hold out whole values of this column.", metavar="COLUMN")] = None,
+    split: Annotated[str | None, _source(help="Which of the source's own splits to read.")] = None,
+    config: Annotated[str | None, _source(help="Which configuration of a dataset to read.")] = None,
+    streaming: Annotated[bool, _source("--streaming", help="Read a hub dataset without caching it.")] = False,
+    image_column: Annotated[str | None, _source(help="Default: found by its type or name.")] = None,
+    label_column: Annotated[str | None, _source(help="Default: found by its type or name.")] = None,
+    classes: Annotated[str | None, _source(help="Names for labels that are numbers from 0.", metavar="FILE")] = None,
+    root: Annotated[str | None, _source(help="Where a list's paths start. Default: its folder.", metavar="DIR")] = None,
+    skip_missing: Annotated[bool, _source("--skip-missing", help="Record missing files as failures.")] = False,
     store: Store = None,
     json: Json = False,
 ) -> None:
@@ -122,7 +139,8 @@ def infer(
         str | None,
         option(help="A stored model, timm name, hf-hub:owner/repo or folder. Default: the newest model."),
     ] = None,
-    top_k: Annotated[int, option(help="Classes whose probabilities are kept for each image. Default: 16.")] = 16,
+    extend: Annotated[bool, option("--extend", help="Label only new images, into the newest iteration.")] = False,
+    top_k: TopK = 16,
     precision: Precision = "auto",
     device: Device = None,
     batch_size: BatchSize = None,
@@ -169,7 +187,8 @@ def sql(
 ) -> None:
     """Run one read-only SQL statement.
 
-    The relations: images, labels, latest, drift(a, b), manifest, classes, iterations, models, manifests, failures.
+    The relations: images, labels, latest, drift(a, b), manifest, classes, iterations, models, manifests,
+    corrections, failures.
     """
     from nslabels.cli import formats
 
@@ -195,3 +214,58 @@ def evaluate(
 def status(store: Store = None, json: Json = False) -> None:
     """Show what the store holds, and where each model came from."""
     _run("status", locals())
+
+
+@app.command("import", epilog="Example: nslabels import clip.parquet --classes classes.txt")
+def import_(
+    file: Annotated[str, typer.Argument(help="Parquet or CSV: `path`, and either `probs` or `label` and `conf`.")],
+    classes: Annotated[str | None, option(help="The names for `probs`, one on each line.", metavar="FILE")] = None,
+    add_missing: Annotated[bool, option("--add-missing", help="Add unknown paths to the pool, unread.")] = False,
+    teacher: Annotated[str | None, option(help="What to call the model. Default: the file's name.")] = None,
+    top_k: TopK = 16,
+    root: Root = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Store another model's predictions as the next iteration."""
+    _run("import_", locals())
+
+
+@app.command(epilog="Examples:\n\nnslabels export 2 labels.parquet\n\nnslabels export manifest.lance data --format hf")
+def export(
+    what: Annotated[str, typer.Argument(help="An iteration's number, a manifest, a relation or a SELECT statement.")],
+    out: Annotated[str, typer.Argument(help="Where to write.")],
+    format: Annotated[
+        Literal["parquet", "csv", "hf"] | None,
+        option(help="hf is a manifest with its images, for datasets.load_from_disk. Default: by the suffix."),
+    ] = None,
+    overwrite: Annotated[bool, option("--overwrite", help="Replace a file that is there.")] = False,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Write an iteration, a manifest or a query as Parquet, CSV or a Hugging Face dataset."""
+    _run("export", locals())
+
+
+@app.command(epilog="Example: nslabels correct fixes.csv")
+def correct(
+    file: Annotated[str, typer.Argument(help="A table with `path`, and `label` or `reject`.")],
+    root: Root = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Record people's labels and rejections, which override every teacher in later manifests."""
+    _run("correct", locals())
+
+
+@app.command(epilog="Example: nslabels retire pool/2019/")
+def retire(
+    paths: Annotated[list[str] | None, typer.Argument(help="Files or folders.", show_default=False)] = None,
+    where: Annotated[str | None, option(help="A SQL condition on the columns of `images`.")] = None,
+    dry_run: Annotated[bool, option("--dry-run", help="Count the images and change nothing.")] = False,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Take images out of the pool. No file is deleted, and `add --as unlabeled` brings them back."""
+    options = dict(locals())
+    _run("retire", options, *options.pop("paths") or [])

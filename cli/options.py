@@ -27,3 +27,5 @@ BatchSize = Annotated[
     int | None,
     option("--batch-size", "-b", help="Images at a time. Default: by device and size.", panel="Hardware"),
 ]
+TopK = Annotated[int, option(help="Classes whose probabilities are kept for each image. Default: 16.")]
+Root = Annotated[str | None, option(help="Where relative paths start. Default: whatever fits.", metavar="DIR")]

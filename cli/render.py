@@ -13,9 +13,13 @@ from nslabels.cli.formats import print_json, print_table
 from nslabels.errors import listing
 
 if TYPE_CHECKING:
+    from nslabels.exchange.correcting import Corrected
+    from nslabels.exchange.exporting import Exported
+    from nslabels.exchange.importing import Imported
     from nslabels.overview import Status
     from nslabels.selection.querying import Selection
     from nslabels.sources.adding import Added
+    from nslabels.sources.retiring import Retired
     from nslabels.trainer.digits import Demo
     from nslabels.trainer.training import Trained
     from nslabels.vision.evaluation import Comparison, Evaluation
@@ -48,6 +52,8 @@ def _near(path: str) -> str:
 
 def _add(result: Added) -> Commands:
     parts = [f"Added {result.added:,} images to {_near(result.store)} as {result.split}."]
+    if result.held_out:
+        parts.append(f"Held {result.held_out:,} out as val.")
     if result.known:
         parts.append(f"{result.known:,} were known already.")
     if result.failed:
@@ -83,6 +89,33 @@ def _infer(result: Inferred) -> Commands:
         f"{result.device} in {result.precision})."
     )
     return [_QUERY]
+
+
+def _import(result: Imported) -> Commands:
+    added = f" {result.added:,} of them are new to the pool." if result.added else ""
+    print(
+        f"Wrote iteration {result.iteration}: {result.images:,} images labelled by {result.teacher}, "
+        f"over {result.classes:,} classes.{added}"
+    )
+    return [_QUERY]
+
+
+def _export(result: Exported) -> Commands:
+    print(f"Wrote {result.rows:,} rows to {_near(result.path)}.")
+    return []
+
+
+def _correct(result: Corrected) -> Commands:
+    print(
+        f"Recorded {result.labeled:,} labels and {result.rejected:,} rejections, and took back {result.withdrawn:,} "
+        f"earlier corrections. {result.unchanged:,} rows changed nothing."
+    )
+    return [["sql", "FROM corrections"], _QUERY]
+
+
+def _retire(result: Retired) -> Commands:
+    print(f"{'Would retire' if result.dry_run else 'Retired'} {result.retired:,} pool images.")
+    return [] if result.dry_run else [_QUERY]
 
 
 def _query(result: Selection) -> Commands:
@@ -132,7 +165,10 @@ def _eval(result: Evaluation) -> Commands:
 def _status(result: Status) -> Commands:
     print(f"Store {_near(result.store)} (format {result.format}), {len(result.classes):,} classes")
     print("Images: " + ", ".join(f"{count:,} {split}" for split, count in result.images.items()))
-    print(f"Kept out of training: {result.leaks:,} leaks, {result.copies:,} copies. Failures: {result.failures:,}")
+    print(
+        f"Kept out of training: {result.leaks:,} leaks, {result.copies:,} copies, {result.rejected:,} rejected, "
+        f"{result.retired:,} retired. Failures: {result.failures:,}"
+    )
     for title, table, columns in (
         ("Iterations", result.iterations, "iteration teacher images complete precision"),
         ("Manifests", result.manifests, "manifest iteration predicate balance images samples"),
@@ -187,10 +223,14 @@ def _demo(result: Demo) -> Commands:
 
 _RENDERERS: dict[str, Callable[[Any], Commands]] = {
     "add": _add,
+    "correct": _correct,
     "demo": _demo,
     "eval": _eval,
+    "export": _export,
+    "import_": _import,
     "infer": _infer,
     "query": _query,
+    "retire": _retire,
     "status": _status,
     "train": _train,
 }

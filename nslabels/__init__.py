@@ -12,24 +12,34 @@ from nslabels.errors import NslabelsError
 from nslabels.progress import Notice, Progress
 
 if TYPE_CHECKING:
+    from nslabels.exchange.correcting import correct
+    from nslabels.exchange.exporting import export
+    from nslabels.exchange.importing import import_
     from nslabels.overview import status
     from nslabels.relations.statement import sql
     from nslabels.selection.querying import query
     from nslabels.sources.adding import add
+    from nslabels.sources.retiring import retire
     from nslabels.trainer.digits import demo
     from nslabels.trainer.training import train
+    from nslabels.vision.dataset import ManifestDataset
     from nslabels.vision.evaluation import eval
     from nslabels.vision.inference import infer
 
 __all__ = [
+    "ManifestDataset",
     "Notice",
     "NslabelsError",
     "Progress",
     "add",
+    "correct",
     "demo",
     "eval",
+    "export",
+    "import_",
     "infer",
     "query",
+    "retire",
     "sql",
     "status",
     "train",
@@ -39,11 +49,16 @@ __all__ = [
 os.environ.setdefault("LANCE_LOG", "error")
 
 _HOMES = {
+    "ManifestDataset": "vision.dataset",
     "add": "sources.adding",
+    "correct": "exchange.correcting",
     "demo": "trainer.digits",
     "eval": "vision.evaluation",
+    "export": "exchange.exporting",
+    "import_": "exchange.importing",
     "infer": "vision.inference",
     "query": "selection.querying",
+    "retire": "sources.retiring",
     "sql": "relations.statement",
     "status": "overview",
     "train": "trainer.training",

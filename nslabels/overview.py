@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from nslabels.relations import catalog
 from nslabels.store import Location, Store, failures
-from nslabels.store.images import SPLITS, Images
+from nslabels.store.images import RETIRED, SPLITS, Images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,8 @@ class Status:
     images: dict[str, int]  # by split
     leaks: int  # images kept out of training for having the content of a labelled, val or test image
     copies: int
+    rejected: int
+    retired: int
     failures: int
     classes: pa.Table
     iterations: pa.Table
@@ -38,6 +40,7 @@ def status(*, store: Location | None = None) -> Status:
     # The pool may be huge, so it is counted by what is not in it.
     others = images.read(["split", "excluded"], "NOT selectable")
     counts = {split: _count(others["split"], split) for split in SPLITS}
+    retired = _count(others["split"], RETIRED)
     counts["unlabeled"] += images.count - len(others)
     return Status(
         store=str(opened.path),
@@ -45,6 +48,8 @@ def status(*, store: Location | None = None) -> Status:
         images=dict(counts.items()),
         leaks=_count(others["excluded"], "leak"),
         copies=_count(others["excluded"], "copy"),
+        rejected=_count(others["excluded"], "rejected"),
+        retired=retired,
         failures=len(failures.read(opened)),
         classes=catalog.classes(opened),
         iterations=catalog.iterations(opened),

@@ -10,7 +10,7 @@ class Progress:
 
     task: str
     done: int
-    total: int
+    total: int | None  # None while it is not known
     detail: str = ""
 
 
@@ -37,7 +37,7 @@ class Reporter:
         if self.callback:
             self.callback(event)
 
-    def advance(self, task: str, done: int, total: int, detail: str = "") -> None:
+    def advance(self, task: str, done: int, total: int | None, detail: str = "") -> None:
         self(Progress(task, done, total, detail))
 
     def note(self, text: str) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,7 @@ from nslabels.sources.adding import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.store import Store
 from nslabels.store.images import Images
-from nslabels.store.labels import LabelWriter, SoftLabels
-from nslabels.store.records import ClassList, Iteration
+from nslabels.store.labels import LabelWriter, SoftLabels, plan_iteration
 from nslabels.vision.loading import Loader
 from nslabels.vision.preprocessing import Preprocessing
 
@@ -88,26 +86,15 @@ def add_tiny(contents, split=None, location="tiny", labels=None, store=None):
         Entry(str(row), labels[row] if labels else "a", encoded(Image.new("RGB", (1, 1), int(content))))
         for row, content in enumerate(contents)
     ]
-    source = Source(location=location, loose=False, entries=entries, total=len(entries))
+    source = Source(location=f"{location}#", loose=False, entries=entries, total=len(entries))
     return register(Store(store), source, split, nslabels.progress.Reporter())
 
 
 def store_iteration(ids, probs, classes, top_k=None, store=None):
     """Store made-up probabilities (n, classes) as the next iteration."""
     opened, probs = Store.open(store), np.asarray(probs, np.float32)
-    complete, top_k = opened.complete_iterations(), top_k or len(classes)
-    iteration = Iteration(
-        number=0,
-        teacher="nsnet16",
-        teacher_digest="",
-        teacher_parameters=0,
-        classes=ClassList(names=classes).key,
-        preprocessing=asdict(view(24)),
-        precision="fp32",
-        top_k=top_k,
-        previous=complete[-1].number if complete else None,
-        images_version=Images(opened).table.version,
-    )
+    top_k = top_k or len(classes)
+    iteration = plan_iteration(Images(opened), classes, teacher="made-up", top_k=top_k)
     top_ids = np.argsort(-probs, axis=1, stable=True)[:, :top_k].astype(np.int32)
     zeros = np.zeros(len(probs), np.float32)
     writer = LabelWriter(opened, iteration, classes)

@@ -98,12 +98,12 @@ def test_steps_out_of_order_get_one_message(run, setup, line, message):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_an_example_and_the_options_of_its_function(run, name):
     assert f"nslabels {name}" in run(f"nslabels {name} --help").partition("Example")[2]
-    function = getattr(nslabels, name)
+    function = getattr(nslabels, name.replace("import", "import_"))
     theirs = dict(inspect.signature(function).parameters)
     for parameter in theirs:
         assert f"{parameter}:" in function.__doc__
     theirs.pop("progress", None)
-    ours = {p.name: p for p in COMMANDS[name].params if p.name not in ("json", "format")}
+    ours = {p.name: p for p in COMMANDS[name].params if p.name != "json" and (name, p.name) != ("sql", "format")}
     assert ours.keys() == theirs.keys()
     for option, parameter in theirs.items():
         assert parameter.default in (inspect.Parameter.empty, ours[option].default)

@@ -47,7 +47,7 @@ def test_each_form_is_kept_in_the_store(form):
 def test_a_hub_name_goes_to_the_library_with_its_split(monkeypatch):
     calls = []
 
-    def load_dataset(name, config, split):
+    def load_dataset(name, config, split, streaming):
         calls.append((name, config, split))
         return dataset([0, 1])
 
@@ -113,7 +113,30 @@ def test_other_columns_become_sql_columns():
         ("C", None, None, None, 3),
     ]
     dataset([0], first=6, depth=["deep"]).save_to_disk("three")
-    before = snapshot("nslabels.db")
-    with pytest.raises(NslabelsError, match="Column depth holds string here and int64"):
-        nslabels.add("three")
-    assert snapshot("nslabels.db") == before
+    assert "depth holds another type" in nslabels.add("three").notes[0]
+    assert rows("SELECT depth FROM images WHERE depth IS NOT NULL ORDER BY id") == [("3",), ("deep",)]
+
+
+def stream(labels):
+    for row, label in enumerate(labels):
+        yield {"img": {"bytes": b"junk" if row == 2 else encoded(picture(row)), "path": None}, "label": label}
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_a_stream_with_a_bad_third_row_gives_nine_images_and_one_failure(described):
+    features = dataset([0]).features if described else None
+    source = datasets.IterableDataset.from_generator(stream, features, {"labels": (0, 1) * 5})
+    result = nslabels.add(source, as_="labeled")
+    assert (result.added, result.failed) == (9, 1)
+    assert rows("SELECT true_label FROM images WHERE path LIKE '%#3'") == [("ant" if described else "1",)]
+    assert nslabels.add(source).known == 9
+
+
+def test_two_datasets_in_memory_are_two_sources():
+    nslabels.add(dataset([0, 1]), as_="labeled")
+    nslabels.add(datasets.DatasetDict(a=dataset([0], 7), b=dataset([1], 8)), split="b", as_="val")
+    assert rows("SELECT split, true_label FROM images ORDER BY id") == [
+        ("labeled", "cat"),
+        ("labeled", "ant"),
+        ("val", "ant"),
+    ]

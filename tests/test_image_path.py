@@ -1,14 +1,25 @@
+import io
+import os
+import struct
+import sys
+import zlib
+from pathlib import Path
+
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import timm
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 from torch import from_numpy
 
 import nslabels
-from helpers import encoded, load_all, picture, view, write
+from helpers import encoded, load_all, picture, rows, view, write
+from nslabels import pixels
 from nslabels.pixels import examine
+from nslabels.pixels.unusable import Unusable
 
 sides = st.integers(9, 120)
 
@@ -50,8 +61,8 @@ def test_all_exif_orientations_come_out_upright():
     assert nslabels.sql("SELECT DISTINCT width, height FROM images").to_pylist() == [{"width": 48, "height": 32}]
     loaded = load_all(view((32, 48)))
     assert len(loaded) == 24
-    for name, pixels in loaded.items():
-        assert np.abs(pixels - np.asarray(upright)).mean() < 6, name
+    for name, found in loaded.items():
+        assert np.abs(found - np.asarray(upright)).mean() < 6, name
 
 
 def test_one_batch_of_every_kind_looks_as_a_viewer_shows_it():
@@ -83,13 +94,93 @@ def test_one_batch_of_every_kind_looks_as_a_viewer_shows_it():
     assert [name for name, (data, _) in kinds.items() if examine(data).plain] == ["plain.jpg", "progressive.jpg"]
 
 
-def test_twelve_bit_images_share_one_scale_within_their_source():
-    ramp = np.tile(np.linspace(0, 4095, 16), (16, 1)).astype(np.uint16)
-    write("pool/bright.png", Image.fromarray(ramp))
-    write("pool/dim.tif", encoded(Image.fromarray(ramp // 8), "TIFF"))
-    assert "4095 is white" in nslabels.add("pool").notes[0]
-    loaded = load_all(view(16))
-    assert (loaded["bright.png"].max(), loaded["dim.tif"].max()) == (255, 32)
+def tiff(samples, **options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, samples, **options)
+    return buffer.getvalue()
+
+
+RAMP = np.tile(np.linspace(0, 4095, 16), (16, 1)).astype(np.uint16)
+RGB_RAMP = np.stack([RAMP, RAMP.T, RAMP // 2], -1)
+
+
+@pytest.mark.parametrize(
+    ("samples", "encode"),
+    [
+        (RAMP, imagecodecs.png_encode),
+        (RGB_RAMP, imagecodecs.png_encode),
+        (RAMP, lambda samples: tiff(samples, byteorder=">")),
+        (RGB_RAMP, lambda samples: tiff(samples, compression="lzw")),
+        (RGB_RAMP, lambda samples: tiff(samples.transpose(2, 0, 1), photometric="rgb", planarconfig="separate")),
+        (RGB_RAMP, lambda samples: tiff(samples.astype(np.float32) / 4095, photometric="rgb")),
+        (RAMP, lambda samples: tiff(np.rot90(samples), extratags=[(274, "H", 1, 6, True)])),
+        (RAMP, lambda samples: encoded(Image.fromarray(samples), "PPM")),
+    ],
+)
+def test_twelve_bit_images_share_one_scale_within_their_source(samples, encode):
+    write("pool/bright.tif", encode(samples))
+    write("pool/dim.tif", encode(samples // 8))
+    assert "is white" in nslabels.add("pool").notes[0]
+    loaded, expected = load_all(view(16)), np.atleast_3d(samples) * (255 / 4095)
+    assert np.abs(loaded["bright.tif"] - expected).max() <= 1
+    assert np.abs(loaded["dim.tif"] - expected / 8).max() <= 1
+
+
+def test_deep_transparency_is_shown_over_white():
+    write("pool/a.png", imagecodecs.png_encode(np.stack([RAMP, 65535 * (RAMP.T > 0).astype(np.uint16)], -1)))
+    nslabels.add("pool")
+    loaded = load_all(view(16))["a.png"]
+    assert (loaded[0] == 255).all() and loaded[1, 0, 0] == 0
+
+
+@pytest.mark.parametrize(
+    "options", [{"planarconfig": "contig"}, {"planarconfig": "separate"}, {}, {"imagej": True}], ids=str
+)
+def test_many_bands_are_refused_by_name(options):
+    shape = (16, 16, 13) if options.get("planarconfig") == "contig" else (13, 16, 16)
+    with pytest.raises(Unusable, match="it has 13 bands"):
+        examine(tiff(np.ones(shape, np.uint16), photometric="minisblack", **options))
+
+
+def test_lab_avif_and_the_first_page_of_a_document():
+    image = picture(0, (32, 32))
+    lab = ImageCms.profileToProfile(
+        image, ImageCms.createProfile("sRGB"), ImageCms.createProfile("LAB"), outputMode="LAB"
+    )
+    pages = {"save_all": True, "append_images": [picture(1, (32, 32))]}
+    for data in (encoded(lab, "TIFF"), encoded(image, "AVIF", quality=90), encoded(image, "TIFF", **pages)):
+        assert np.abs(np.asarray(pixels.decode(data, {}), int) - image).mean() < 5
+
+
+def test_heic_is_read_with_the_extra_and_names_it_without(monkeypatch):
+    data = Path(__file__).with_name("blotches.heic").read_bytes()  # picture(0, (64, 48)), stored on its side
+    assert np.abs(np.asarray(pixels.decode(data, {}), int) - picture(0, (64, 48))).mean() < 5
+    assert (examine(data).width, examine(data).height) == (64, 48)
+    pixels._heic_formats.cache_clear()
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(Unusable, match=r"nslabels\[heic\]"):
+        examine(data)
+
+
+def png_claiming(side, bits):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, bits, 0, 0, 0, 0)
+    return encoded(picture(0))[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(picture(0))[33:]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_images_past_the_limits_are_refused_unread():
+    for side, bits in [(16_000, 8), (100_000, 8), (100_000, 16)]:
+        write(f"pool/{side}-{bits}.png", png_claiming(side, bits))
+    os.truncate(write("pool/sparse.jpg", b""), 50 << 30)
+    assert nslabels.add("pool").failed == 4
+    assert rows("SELECT bool_and(contains(reason, 'limit')) FROM failures") == [(True,)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_100_megapixel_photo():
+    write("pool/a.jpg", encoded(picture(0, (1225, 817)).resize((12_251, 8_171), Image.Resampling.NEAREST), "JPEG"))
+    nslabels.add("pool")
+    assert np.abs(load_all(view((32, 48)))["a.jpg"] - picture(0, (48, 32))).mean() < 3
 
 
 @pytest.mark.parametrize("size", [(1600, 1200), (1601, 1203)])

@@ -28,8 +28,8 @@ from helpers import (
 from nslabels import NslabelsError
 from nslabels.selection.targets import Targets
 from nslabels.store import Store, manifests
-from nslabels.trainer import feed, loop, training
-from nslabels.trainer.recipe import Survey
+from nslabels.trainer import checkpoints, feed, loop, training
+from nslabels.trainer.defaults import Survey
 
 QUICK = {"steps": 3, "batch_size": 8}
 FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12}
@@ -49,7 +49,7 @@ def batches(monkeypatch):
     seen = []
 
     def spy(network, normalize, fed, *rest):
-        return loop.fit(network, normalize, (seen.append(batch) or batch for batch in fed), *rest)
+        return loop.fit(network, normalize, lambda steps: (seen.append(b) or b for b in fed(steps)), *rest)
 
     monkeypatch.setattr(training, "fit", spy)
     return seen
@@ -239,6 +239,43 @@ def test_a_changed_file_is_left_out_and_recorded(taught, batches):
     assert sorted(batches[0][2].tolist()) == [0] + [1] * 17
     assert "1 file could not be used" in result.notes[-1]
     assert len(rows("FROM failures")) == 1
+
+
+def stop_at(images):
+    def progress(event):
+        if isinstance(event, nslabels.Progress) and event.task == "Training" and event.done >= images:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+@pytest.fixture
+def checkpoint_every_step(monkeypatch):
+    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(taught, checkpoint_every_step):
+    nslabels.query()
+    options = {"steps": 14, "batch_size": 8, "device": "cpu"}
+    unbroken = weights(nslabels.train("manifest.lance", **options))
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.train("manifest.lance", progress=stop_at(6 * 8), **options)
+    nslabels.query("conf > 0.5", balance=20, out="other.lance")
+    assert not any("Resuming" in note for note in nslabels.train("other.lance", **options).notes)
+    resumed = nslabels.train("manifest.lance", **options)
+    assert "Resuming after step 6 of 14." in resumed.notes
+    assert equal(unbroken, weights(resumed))
+    assert not any(Path("nslabels.db/checkpoints").iterdir())
+
+
+def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(taught, checkpoint_every_step, monkeypatch):
+    monkeypatch.setattr(loop, "schedule", lambda step, _: 1 if step < 5 else float("nan"))
+    with pytest.raises(NslabelsError, match=r"diverged .* by step 6.* of step 5, are kept") as error:
+        nslabels.train(steps=20, batch_size=8)
+    assert rows("SELECT name FROM models") == [("teacher",)]
+    kept = nslabels.train(init=str(error.value).rpartition("--init ")[2], **FROZEN)
+    assert all(tensor.isfinite().all() for tensor in weights(kept).values())
 
 
 def hold_out_a_pool_image():

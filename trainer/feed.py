@@ -69,8 +69,8 @@ class Feed:
         self._require_readable(0)
         self._held = held
 
-    def batches(self, steps: int) -> Generator[Tensors, None, None]:
-        draws = map(self._draw, range(steps))
+    def batches(self, steps: range) -> Generator[Tensors, None, None]:
+        draws = map(self._draw, steps)
         if self._held is not None:
             canvases, targets, weights = self._held
             for rows in (send(draw, self._device) for draw in draws):

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from nslabels.errors import require
+from nslabels.progress import Reporter
+from nslabels.selection.checking import usable_rows
 from nslabels.selection.targets import Targets, one_hot
-from nslabels.store import manifests
+from nslabels.store import Store
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.labels import translation
 from nslabels.store.records import Manifest
@@ -21,6 +23,13 @@ class Lessons:
     repeats: Ids
     weights: NDArray[np.float32]
     targets: Callable[[Ids], NDArray[np.float32]]  # rows -> (len(rows), classes)
+
+    def digest(self) -> str:
+        """Of the images and what they teach."""
+        digest = xxhash.xxh3_64(self.ids.tobytes())
+        for start in range(0, len(self.ids), 256):
+            digest.update(self.targets(np.arange(start, min(start + 256, len(self.ids)))).argmax(1).tobytes())
+        return digest.hexdigest()
 
 
 def labeled(images: Images, classes: list[str], smoothing: float) -> Lessons | None:
@@ -36,16 +45,9 @@ def labeled(images: Images, classes: list[str], smoothing: float) -> Lessons | N
     )
 
 
-def pseudo_labeled(images: Images, manifest: Manifest, targets: Targets) -> Lessons:
-    rows = manifests.open_manifest(images.store, manifest).to_table(columns=["id", "repeats", "weight"])
+def pseudo_labeled(store: Store, manifest: Manifest, targets: Targets, reporter: Reporter) -> Lessons:
+    rows = usable_rows(store, manifest, ["id", "repeats", "weight"], reporter)
     ids = rows["id"].to_numpy()
-    barred = images.ids("NOT selectable AND (excluded IS NULL OR excluded = 'leak')")
-    stale = (ids[np.searchsorted(ids, barred).clip(max=len(ids) - 1)] == barred).sum()
-    require(
-        not stale,
-        f"{stale:,} of the manifest's images have been held out, labelled or retired since it was made. "
-        f"Make it again: {manifests.redo_command(manifest)}",
-    )
     return Lessons(
         ids=ids,
         repeats=rows["repeats"].to_numpy(),

@@ -45,19 +45,18 @@ def save(store: Store, classifier: Classifier, record: Model, names: Iterator[st
     """Write the files under the first name that can be had, then the record that makes them a model."""
     folder = next(filter(_claim, map(store.model_folder, names)))
     try:
-        save_for_hf(
-            classifier.network,
-            str(folder),
-            model_config={"label_names": classifier.classes},
-            data_config=asdict(classifier.preprocessing),
-            safe_serialization=True,
-        )
+        write_model(classifier, folder)
     except BaseException:
         shutil.rmtree(folder)
         raise
     store.keep_classes(classifier.classes)
     record = replace(record, name=folder.name, files=file_digests(folder, _FILES))
     return store.catalog.put(lambda: record)
+
+
+def write_model(classifier: Classifier, folder: Path) -> None:
+    config, view = {"label_names": classifier.classes}, asdict(classifier.preprocessing)
+    save_for_hf(classifier.network, str(folder), model_config=config, data_config=view, safe_serialization=True)
 
 
 def _is_free(store: Store, name: str) -> bool:

@@ -37,6 +37,8 @@ def choose_origin(store: Store, model: str | None, init: str | None, source: Ite
             f"--init {init} is not a {model}. Leave out --model to continue from {init}.",
         )
         return start
+    if source and not source.teacher_digest:  # imported, so there is no teacher to copy
+        source = None
     teacher = lineage.stored_model(store, source.teacher_digest) if source and not model else None
     origin = models.resolve(store, model or (teacher.origin if teacher else source.teacher if source else first))
     if init == "pretrained" and not origin.pretrained:

@@ -9,20 +9,19 @@ import torch
 from nslabels.errors import require
 from nslabels.progress import Callback, Reporter
 from nslabels.selection.targets import SMOOTHING, Targets
-from nslabels.store import Location, Store, failures, lineage, manifests, tables
+from nslabels.store import Location, Store, failures, manifests, tables
 from nslabels.store.images import Images
-from nslabels.store.records import ClassList, Iteration, Model
-from nslabels.trainer import lessons, saving, student
+from nslabels.store.records import ClassList, Model
+from nslabels.trainer import lessons, remarks, saving, student
+from nslabels.trainer.checkpoints import Checkpoints
+from nslabels.trainer.defaults import Survey, inherited, plan, views
 from nslabels.trainer.feed import Feed, Part
 from nslabels.trainer.loop import fit
-from nslabels.trainer.recipe import Recipe, Survey, check_ranges, plan
-from nslabels.vision import evaluation, models
+from nslabels.trainer.recipe import Recipe, check_ranges
+from nslabels.vision import models
 from nslabels.vision.compiling import count_flops, worth_compiling
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
-from nslabels.vision.preprocessing import Normalize, Preprocessing
-
-# These say what a class is invariant to, so a student takes them from its teacher.
-_INHERITED = ("hflip", "vflip", "color")
+from nslabels.vision.preprocessing import Normalize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +79,8 @@ def train(
 ) -> Trained:
     """Train a model and save it in the store. What is left as None is picked from the data and the device.
 
+    A run that was stopped carries on from its last checkpoint when it is started again with the same settings.
+
     Args:
         manifest: What `query` wrote. Without one, the model learns from the labelled images alone.
         model: A timm name (pretrained if it has a weights tag), a name in the store, `hf-hub:owner/repo` or a
@@ -136,32 +137,40 @@ def train(
         targets = Targets(opened, selection, hard=hard, temperature=temperature, smoothing=smoothing)
         classes = targets.classes
         images.require_classes(classes, "The manifest", "Train a new teacher, then run `infer` and `query` again.")
-        pseudo = lessons.pseudo_labeled(images, selection, targets)
+        pseudo = lessons.pseudo_labeled(opened, selection, targets, reporter)
+        images = Images(opened)  # that may have read some for the first time
     labeled = lessons.labeled(images, classes, smoothing)
     survey = Survey.of(images, *(part.ids if part else np.empty(0, np.int64) for part in (labeled, pseudo)))
 
     with torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
         torch.manual_seed(seed)
         origin = student.choose_origin(opened, model, init, source, survey.first_model(chosen))
-        asked = _inherited(opened, origin, source, survey, chosen, aug) | asked
+        asked = inherited(opened, origin, source, survey, chosen, aug) | asked
         learner = student.build(origin, classes, asked["img_size"], asked, reporter)
         network = learner.network
-        recipe = plan(asked | learner.drops, survey, chosen, pretrained=origin.pretrained, aug=aug)
-        view, canvas = _views(network, recipe.img_size, survey)
+        recipe = plan(asked | learner.drops, survey, chosen, network, pretrained=origin.pretrained, aug=aug)
+        view, canvas = views(network, recipe.img_size, survey)
         if compile is None:
             work = count_flops(network, view.input_size) * recipe.steps * recipe.batch_size
             recipe = replace(recipe, compile=worth_compiling(chosen, work, training=True))
         parts = _parts(labeled, pseudo, recipe)
-        _announce(origin, network, source, recipe, parts, chosen, reporter)
+        remarks.announce(origin, network, source, recipe, parts, chosen, reporter)
 
         feed = Feed(images, parts, canvas, chosen, seed)
         feed.hold(recipe.steps, len(classes), reporter)
-        fitted = fit(network, Normalize(view), feed.batches(recipe.steps), recipe, chosen, reporter)
+        classifier = models.Classifier(name="", network=network, classes=classes, preprocessing=view)
+        job = [recipe.as_options(), classifier.digest(), selection and selection.digest, source and source.number]
+        checkpoints = Checkpoints(
+            opened,
+            [*job, labeled and labeled.digest(), canvas.size],
+            lambda weights, folder: saving.write_model(replace(classifier, network=weights), folder),
+        )
+        fitted = fit(network, Normalize(view), feed.batches, recipe, chosen, checkpoints, reporter)
     if feed.failed:
         failures.update(opened, feed.failed)
         reporter.note(failures.describe(feed.failed))
 
-    classifier = models.Classifier(name="the new model", network=fitted.network, classes=classes, preprocessing=view)
+    classifier = replace(classifier, network=fitted.network)
     record = Model(
         name="",
         architecture=models.config_of(origin)["architecture"],
@@ -183,10 +192,11 @@ def train(
     record = saving.save(
         opened, classifier, record, saving.free_names(opened, name, "student" if source else "teacher")
     )
-    accuracy = _val_accuracy(replace(classifier, name=record.name), record, images, chosen, reporter)
+    checkpoints.discard()
+    accuracy = remarks.val_accuracy(replace(classifier, name=record.name), record, images, chosen, reporter)
     if accuracy is not None:
         opened.catalog.put(lambda: replace(record, val_accuracy=accuracy))
-        _compare_with_teacher(opened, source, accuracy, record.name, reporter)
+        remarks.compare_with_teacher(opened, source, accuracy, record.name, reporter)
     return Trained(
         name=record.name,
         path=str(opened.model_folder(record.name)),
@@ -206,38 +216,6 @@ def train(
     )
 
 
-def _inherited(
-    store: Store,
-    origin: models.Origin,
-    source: Iteration | None,
-    survey: Survey,
-    device: torch.device,
-    aug: bool,
-) -> dict[str, Any]:
-    """The defaults that come from the teacher, or else from the model that training starts from."""
-    config = models.config_of(origin)
-    native = config["input_size"][-1]
-    elder = (lineage.stored_model(store, source.teacher_digest) if source else None) or origin.record
-    settings = {option: elder.recipe[option] for option in _INHERITED} if elder and aug else {}
-    if config.get("fixed_input_size") or origin.record:
-        size = native
-    else:
-        size = source.preprocessing["input_size"][-1] if source else survey.img_size(native, device)
-    if elder and elder.architecture == config["architecture"]:
-        size = elder.recipe["img_size"]
-    return settings | {"img_size": size}
-
-
-def _views(network: torch.nn.Module, size: int, survey: Survey) -> tuple[Preprocessing, Preprocessing]:
-    """How the trained model will see an image, and the larger canvas that its training crops are taken from."""
-    native = Preprocessing.of(network)
-    crop_pct = 1.0 if survey.small else min(native.crop_pct, 1.0)
-    view = replace(native, input_size=(native.input_size[0], size, size), crop_pct=crop_pct, crop_mode="center")
-    side = int(size / crop_pct)
-    shape = round(side * max(1, 1 / survey.aspect)), round(side * max(1, survey.aspect))
-    return view, replace(view, input_size=(3, *shape), crop_pct=1.0)
-
-
 def _parts(labeled: lessons.Lessons | None, pseudo: lessons.Lessons | None, recipe: Recipe) -> list[Part]:
     if labeled and pseudo:
         return [
@@ -245,52 +223,3 @@ def _parts(labeled: lessons.Lessons | None, pseudo: lessons.Lessons | None, reci
             Part(pseudo, recipe.batch_size - recipe.labeled_in_batch),
         ]
     return [Part(only, recipe.batch_size) for only in (labeled, pseudo) if only]
-
-
-def _announce(
-    origin: models.Origin,
-    network: torch.nn.Module,
-    source: Iteration | None,
-    recipe: Recipe,
-    parts: list[Part],
-    device: torch.device,
-    reporter: Reporter,
-) -> None:
-    noise, parameters = recipe.noise, models.count_parameters(network)
-    mix = f" ({parts[0].count} labelled, {parts[1].count} pseudo-labelled)" if len(parts) == 2 else ""
-    reporter.note(
-        f"Training {origin.name} {'from its weights' if origin.pretrained else 'from scratch'} at {recipe.img_size} px "
-        f"on {device} in {recipe.precision}: {recipe.steps:,} steps of {recipe.batch_size} images{mix}, "
-        f"learning rate {recipe.lr:g}. Noise: {noise.ops} RandAugment ops of magnitude {noise.magnitude:g}"
-        f"{'' if noise.color else ' without colour'}, hflip {noise.hflip:g}, dropout {recipe.drop:g}, "
-        f"stochastic depth {recipe.drop_path:g}."
-    )
-    if source:
-        teacher_size = source.preprocessing["input_size"][-1]
-        if parameters < 0.95 * source.teacher_parameters or recipe.img_size < teacher_size:
-            reporter.note(
-                f"The student ({parameters / 1e6:.1f}M parameters, {recipe.img_size} px) is smaller than its teacher "
-                f"({source.teacher_parameters / 1e6:.1f}M, {teacher_size} px). Expect it to approach the teacher "
-                "rather than beat it."
-            )
-
-
-def _val_accuracy(
-    classifier: models.Classifier, record: Model, images: Images, device: torch.device, reporter: Reporter
-) -> float | None:
-    ids, truth, _ = evaluation.held_out(images, "val", [record])
-    if not set(truth) & set(classifier.classes):
-        return None
-    right, failed = evaluation.check(classifier, images, ids, truth, device, pick_precision("auto", device), reporter)
-    return int(right.sum()) / (len(ids) - len(failed)) if len(failed) < len(ids) else None
-
-
-def _compare_with_teacher(
-    store: Store, source: Iteration | None, accuracy: float, name: str, reporter: Reporter
-) -> None:
-    teacher = lineage.stored_model(store, source.teacher_digest) if source else None
-    if teacher and teacher.val_accuracy is not None and accuracy < teacher.val_accuracy:
-        reporter.note(
-            f"{name} is below its teacher on val ({accuracy:.1%} against {teacher.val_accuracy:.1%}). "
-            f"To keep the teacher, pass --teacher {teacher.name} to `infer`."
-        )

@@ -24,7 +24,7 @@ _SMALL: dict[str, Callable[[Store], pa.Table]] = {
     "manifests": catalog.manifests,
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
-RELATIONS = ("images", "labels", "latest", "drift", "manifest", *_SMALL)
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_SMALL)
 # DuckDB runs a PIVOT as several statements.
 _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
 
@@ -34,17 +34,22 @@ def sql(query: str, *, manifest: Location | None = None, store: Location | None 
 
     Args:
         query: DuckDB SQL over `images`, `labels`, `latest`, `drift(a, b)`, `manifest`, `classes`, `iterations`,
-            `models`, `manifests` and `failures`.
+            `models`, `manifests`, `corrections` and `failures`.
         manifest: What the `manifest` relation shows. Default: `./manifest.lance`, else the newest in the store.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
     """
-    opened = Store.open(store)
+    with statement(Store.open(store), query, manifest) as relation:
+        return relation.to_arrow_table()
+
+
+@contextmanager
+def statement(store: Store, query: str, manifest: Location | None) -> Iterator[duckdb.DuckDBPyRelation]:
     with connect() as db, explained("The statement"):
         statements = db.extract_statements(query)
         require(len(statements) == 1, f"Give exactly one SQL statement, not {len(statements)}.")
-        require(statements[0].type in _READS, "`sql` only reads: give a SELECT statement.")
-        define_relations(Views(db, Images(opened)), query, manifest)
-        return db.sql(query).to_arrow_table()
+        require(statements[0].type in _READS, "The store's SQL only reads: give a SELECT statement.")
+        define_relations(Views(db, Images(store)), query, manifest)
+        yield db.sql(query)
 
 
 def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
@@ -84,7 +89,10 @@ def explained(subject: str) -> Iterator[None]:
     """Turn DuckDB's complaints about users' SQL into our error."""
     try:
         yield
-    except duckdb.Error as error:
+    except (duckdb.Error, OSError) as error:
+        # An error in a streamed result comes through Arrow, as an OSError with no number.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
         message = str(error).strip()
         if isinstance(error, duckdb.CatalogException) and "Table" in message:
             message = f"{message.splitlines()[0]} The relations are: {', '.join(RELATIONS)}."

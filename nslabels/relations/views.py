@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from nslabels.relations.session import Connection, define, identifier
-from nslabels.store.images import RETIRED, SCHEMA, Images, prefixes
+from nslabels.store.images import GONE, SCHEMA, Images, prefixes
 from nslabels.store.labels import SCHEMA as LABELS
 from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration
@@ -24,14 +24,18 @@ class Views:
         self._class_lists: dict[str, str] = {}
         self._scans: dict[int, str] = {}
 
-        known = prefixes(self.store)
-        roots = define(db, "roots", [known[number] for number in sorted(known)])
+        roots = define(db, "roots", prefixes(self.store))
         truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
         db.register("_stored_images", SCHEMA.empty_table() if images.stored is None else images.stored)
         columns = ["id", f"{roots}[root] || path AS path", "split", f"{truth} AS true_label", "hash"]
         columns += ["width", "height", "excluded", *self._metadata]
         self.create("_images", f"SELECT {', '.join(columns)} FROM _stored_images")
-        self.create("images", f"FROM _images WHERE split <> '{RETIRED}'")
+        self.create("images", f"FROM _images WHERE split <> '{GONE}'")
+        self.create(
+            "corrections",
+            f"""SELECT id, {roots}[root] || path AS path, human_label AS label, rejected, corrected_at AS created
+                FROM _stored_images WHERE (human_label IS NOT NULL OR rejected) AND split <> '{GONE}'""",
+        )
         # Grouping tells DuckDB that ids are unique, so it drops the join when a statement uses none of these.
         details = ", ".join(f"first({name}) AS {name}" for name in ["path", "split", "true_label", *self._metadata])
         self.create("_details", f"SELECT id, {details} FROM _images GROUP BY id")

@@ -1,24 +1,23 @@
 """`query`: filter and balance an iteration into a manifest."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.errors import NslabelsError, require
 from nslabels.progress import Callback, Reporter
+from nslabels.relations.predicates import check_predicate
 from nslabels.relations.session import Connection, connect
-from nslabels.relations.statement import define_relations, explained
+from nslabels.relations.statement import explained
 from nslabels.relations.views import Views
 from nslabels.selection import script, summary
+from nslabels.selection.pool import define_pool
 from nslabels.selection.shares import estimate_shares
 from nslabels.store import Location, Store, manifests, tables
 from nslabels.store.images import Images
-from nslabels.store.labels import open_labels
 
 _MOST_SAMPLES = 10**12
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
@@ -76,35 +75,22 @@ def query(
     )
     opened, reporter = Store.open(store), Reporter(progress)
     source, images = opened.iteration(iteration), Images(opened)
-    classes, labels = opened.classes(source.classes), tables.ById(open_labels(opened, source))
+    classes = opened.classes(source.classes)
     destination = None if out is None or dry_run else manifests.check_destination(opened, out)
-
-    unselectable = images.read(["split", "excluded"], "NOT selectable")
-    labelled_here = labels.positions(unselectable["id"].to_numpy()) >= 0
-    pool = source.images - int(labelled_here.sum())
-    reasons = unselectable.filter(pc.equal(unselectable["split"], "unlabeled"))["excluded"]
-    leaks = pc.sum(pc.equal(reasons, "leak"), min_count=0).as_py()
-    require(
-        pool,
-        f"Iteration {source.number} has no pool image to select"
-        + (f" ({leaks:,} are copies of labelled, val or test images)" if leaks else "")
-        + ". Add unlabelled images with `nslabels add FOLDER`, then run `nslabels infer`.",
-    )
 
     with connect() as db:
         views = Views(db, images, selecting=True)
-        views.create("pool", f"SELECT * EXCLUDE (true_label) FROM ({views.labels([source])})")
-        db.register("unselectable", unselectable.select(["id"]))
+        pool = define_pool(views, images, source, reporter)
         sql = script.candidates(predicate, source.images, images.count)
         with explained("The predicate"):
             if predicate is not None:
-                _check_predicate(db, views, predicate)
+                check_predicate(views, predicate, "pool")
             db.execute(sql)
         count = db.execute("SELECT sum(n) FROM histogram").fetchall()[0][0]
         if not count:
             raise NslabelsError(_nothing_passed(db, predicate, source.number))
 
-        shares = estimate_shares(db, images, labels, classes) if balance else np.empty(0)
+        shares = estimate_shares(db, images, pool.labels, classes) if balance else np.empty(0)
         quota = np.rint(shares * count).clip(1).astype(int).tolist() if balance == "auto" else balance
         balancing = script.balance(quota, max_repeat)
         db.execute(balancing)
@@ -112,10 +98,8 @@ def query(
         table = summary.by_class(classes, db.table("quotas").to_arrow_table())
         totals = {name: pc.sum(table[name]).as_py() for name in ("images", "samples")}
 
-        if predicate is not None and count == pool:
-            reporter.note(f"The predicate removed nothing: all {pool:,} pool images pass it.")
-        if waiting := images.count - len(unselectable) - pool:
-            reporter.note(f"{waiting:,} pool images have no label in iteration {source.number}.")
+        if predicate is not None and count == pool.size:
+            reporter.note(f"The predicate removed nothing: all {pool.size:,} pool images pass it.")
         for text in summary.remarks(table, images.class_counts()):
             reporter.note(text)
         if isinstance(balance, int):
@@ -131,7 +115,7 @@ def query(
                 opened,
                 rows,
                 iteration=source.number,
-                labels_version=labels.table.version,
+                labels_version=pool.labels.table.version,
                 images_version=tables.pin(images.table),
                 predicate=predicate,
                 balance=balance,
@@ -145,36 +129,14 @@ def query(
         manifest=manifest.number if manifest else None,
         path=str(destination or opened.uri(manifest.table)) if manifest else None,
         iteration=source.number,
-        pool=pool,
-        leaks=leaks,
-        copies=len(reasons) - leaks,
+        pool=pool.size,
+        leaks=pool.left_out["leak"],
+        copies=pool.left_out["copy"],
         candidates=count,
         classes=table,
         sql=sql,
         notes=reporter.notes,
         **totals,
-    )
-
-
-def _check_predicate(db: Connection, views: Views, predicate: str) -> None:
-    # Parsing it alone proves that it is one expression, which can't reach outside its brackets.
-    code = re.sub(r"'[^']*'", "''", str(duckdb.SQLExpression(predicate)))
-    require(
-        not re.search(r"\b(random|gen_random_uuid|uuid(v\d)?)\"?\(", code),
-        "A random predicate would give other rows each time. For a sample, use one like `hash(id) % 10 = 0`.",
-    )
-    define_relations(views, predicate)
-    try:
-        kind = db.sql(f"SELECT (\n{predicate}\n) FROM pool").types[0]
-    except duckdb.BinderException as error:
-        require(
-            '"true_label"' not in str(error),
-            "A predicate can't see true_label: a selection must not use the answers. Inspect it with `nslabels sql`.",
-        )
-        raise
-    require(
-        kind == "BOOLEAN",
-        f"The predicate must be a condition, such as `conf > 0.3`; `{predicate}` is a {kind}.",
     )
 
 

@@ -19,7 +19,7 @@ def estimate_shares(db: Connection, images: Images, labels: tables.ById, classes
     counts = found.fetchnumpy()
     predicted = np.bincount(counts["label_id"], counts["n"], len(classes))
 
-    val = images.read(["true_label"], "split = 'val'")
+    val = images.read(["true_label"], "split = 'val' AND excluded IS NULL")
     truth = translation(val["true_label"].to_pylist(), classes)
     said = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
     known = (truth >= 0) & (said >= 0)

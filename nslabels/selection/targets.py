@@ -1,13 +1,42 @@
-"""What a manifest teaches: each image's target, rebuilt from the labels that it pins."""
+"""What a manifest teaches: each image's target, rebuilt from the labels and corrections that it pins."""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nslabels.store import Store, tables
+from nslabels.store.corrections import human_labels
+from nslabels.store.images import Images
 from nslabels.store.labels import open_labels, probabilities
 from nslabels.store.records import Manifest
 
 SMOOTHING = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """How stored labels become targets. Smoothing applies to hard and human labels, never to soft ones."""
+
+    classes: int
+    hard: bool = False
+    temperature: float = 1.0
+    smoothing: float = SMOOTHING
+
+    def targets(self, labels: pa.Table | pa.RecordBatch) -> NDArray[np.float32]:
+        """(n, classes) from `Targets.labels`, each row summing to 1."""
+        top_ids, top_probs = tables.matrix(labels["top_ids"]), tables.matrix(labels["top_probs"]).clip(1e-30)
+        # An imported confidence can be below an even share of the rest, and its label must still lead.
+        soft = np.minimum(probabilities(top_ids, top_probs, self.classes), top_probs[:, :1])
+        # Scaling the top to 1 first keeps a low temperature from underflowing a whole row.
+        soft = (soft / top_probs[:, :1]) ** (1 / self.temperature)
+        targets: NDArray[np.float32] = soft / soft.sum(1, keepdims=True)
+        human = labels["human_label_id"].fill_null(-1).to_numpy()
+        label_ids, certain = np.where(human < 0, top_ids[:, 0], human), (human >= 0) | self.hard
+        targets[certain] = one_hot(label_ids[certain], self.classes, self.smoothing)
+        return targets
 
 
 class Targets:
@@ -22,22 +51,18 @@ class Targets:
         temperature: float = 1.0,
         smoothing: float = SMOOTHING,
     ) -> None:
-        iteration = store.iteration(manifest.iteration)
+        iteration = replace(store.iteration(manifest.iteration), version=manifest.labels_version)
         self.classes = store.classes(iteration.classes)
+        self.rule = Rule(classes=len(self.classes), hard=hard, temperature=temperature, smoothing=smoothing)
         self._labels = tables.ById(open_labels(store, iteration))
-        self._hard, self._temperature, self._smoothing = hard, temperature, smoothing
+        self._human = human_labels(Images(store, manifest.images_version), self.classes)
 
     def __call__(self, ids: tables.Ids) -> NDArray[np.float32]:
-        """(n, classes), each row summing to 1. Smoothing applies to hard labels only."""
-        if self._hard:
-            label_ids = self._labels.take(ids, ["label_id"])["label_id"].to_numpy()
-            return one_hot(label_ids, len(self.classes), self._smoothing)
-        rows = self._labels.take(ids, ["top_ids", "top_probs"])
-        soft = probabilities(tables.matrix(rows["top_ids"]), tables.matrix(rows["top_probs"]), len(self.classes))
-        # Scaling the top to 1 first keeps a low temperature from underflowing a whole row.
-        soft = (soft / soft.max(1, keepdims=True)) ** (1 / self._temperature)
-        targets: NDArray[np.float32] = soft / soft.sum(1, keepdims=True)
-        return targets
+        return self.rule.targets(self.labels(ids))
+
+    def labels(self, ids: tables.Ids) -> pa.Table:
+        human = self._human["label_id"].take(pc.index_in(ids, self._human["id"]))
+        return self._labels.take(ids, ["top_ids", "top_probs"]).append_column("human_label_id", human)
 
 
 def one_hot(label_ids: tables.Ids, classes: int, smoothing: float) -> NDArray[np.float32]:

@@ -1,18 +1,24 @@
 """Getting images' bytes back, from where they lie or from the store, and checking that they are the same."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from nslabels.pixels import content_hash
+from nslabels.pixels.unusable import Unusable, check_bytes
 from nslabels.store import tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images, prefixes
 from nslabels.store.records import Root
 
 BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
+Whites = Mapping[str, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +29,7 @@ class File:
     width: int
     height: int
     plain: bool
-    white: float
+    whites: Whites
 
 
 class Files:
@@ -32,37 +38,43 @@ class Files:
     def __init__(self, images: Images) -> None:
         self._store = images.store
         self._rows = images.by_id
-        self._prefixes = prefixes(images.store)
-        self._whites = {root.number: root.white for root in images.store.catalog.all(Root)}
+        self._prefixes = pa.array(["", *prefixes(images.store)])
         self._blobs: dict[str, tables.ById] = {}
+        self.whites = {root.number: root.whites for root in images.store.catalog.all(Root)}
 
     def read(self, ids: tables.Ids) -> list[File | Failure]:
-        rows = self._rows.take(ids, ["id", "root", "path", "hash", "width", "height", "plain", "blobs"])
-        kept = self._kept(ids, rows["blobs"].to_pylist())
-        results: list[File | Failure] = []
-        for image, root, name, digest, width, height, plain, blobs in zip(*rows.to_pydict().values(), strict=True):
-            path = self._prefixes[root] + name
-            try:
-                data = kept[image] if blobs else read_file(path)
-            except OSError as error:
-                results.append(Failure(path, f"can't be read: {error.strerror}", image))
-                continue
-            if content_hash(data) == digest:
-                results.append(File(image, path, data, width, height, plain, self._whites[root]))
-            else:
-                results.append(Failure(path, "has changed since it was added: add its folder again", image))
-        return results
+        return [fetch(row, self.whites) for row in self.locate(ids).to_pylist()]
 
-    def _kept(self, ids: tables.Ids, names: list[str | None]) -> dict[int, bytes]:
-        kept: dict[int, bytes] = {}
-        for name in filter(None, set(names)):
+    def locate(self, ids: tables.Ids) -> pa.Table:
+        """What `fetch` needs of each image, with the bytes of those that the store keeps."""
+        rows = self._rows.take(ids, ["id", "root", "path", "hash", "width", "height", "plain", "blobs"])
+        data = pa.nulls(len(ids), pa.large_binary())
+        for name in rows["blobs"].unique().drop_null().to_pylist():
             if name not in self._blobs:
                 self._blobs[name] = tables.ById(lance.dataset(self._store.uri(name)))
-            wanted = ids[np.array([other == name for other in names])]
-            kept.update(zip(wanted.tolist(), self._blobs[name].take(wanted, ["data"])["data"].to_pylist(), strict=True))
-        return kept
+            here = pc.equal(rows["blobs"], name).fill_null(False).to_numpy()
+            data = pc.coalesce(data, self._blobs[name].take(np.where(here, ids, -1), ["data"])["data"])
+        path = pc.binary_join_element_wise(self._prefixes.take(rows["root"]), rows["path"], "")
+        return rows.drop_columns(["path", "blobs"]).append_column("path", path).append_column("data", data)
+
+
+def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
+    """Read one located image. This touches no table, so it is safe in a forked process."""
+    image, path = row["id"], row["path"]
+    try:
+        data = row["data"] or read_file(path)
+    except Unusable as error:
+        return Failure(path, str(error), image)
+    if content_hash(data) != row["hash"]:
+        problem = "has changed since it was added" if row["hash"] else "was not an image when it was first read"
+        return Failure(path, f"{problem}: add its folder again", image)
+    return File(image, path, data, row["width"], row["height"], row["plain"], whites[row["root"]])
 
 
 def read_file(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    try:
+        with open(path, "rb", buffering=0) as file:
+            check_bytes(os.fstat(file.fileno()).st_size)
+            return file.read()
+    except OSError as error:
+        raise Unusable(f"can't be read: {error.strerror}") from None

@@ -15,7 +15,12 @@ from nslabels.store.records import Root
 
 Split = Literal["labeled", "unlabeled", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-RETIRED = "retired"  # the split of a row whose file has changed or gone
+WITH_LABELS = ("labeled", "val", "test")
+# Two more values of `split`.
+RETIRED = "retired"  # the user has taken it out of the pool
+GONE = "gone"  # its file has changed or is no longer there
+
+TO_LABEL = "split IN ('unlabeled', 'val')"
 TRAINABLE = "split = 'labeled' AND excluded IS NULL"
 
 # Users' metadata columns follow these.
@@ -26,14 +31,17 @@ SCHEMA = pa.schema(
         "path": pa.string(),
         "split": pa.string(),
         "true_label": pa.string(),
-        "hash": pa.string(),
+        "hash": pa.string(),  # this and the next five are null until the file has been read
         "width": pa.int32(),
         "height": pa.int32(),
         "plain": pa.bool_(),
         "file_size": pa.int64(),
         "file_mtime": pa.int64(),
         "blobs": pa.string(),  # the table that keeps its bytes, if the store does
-        "excluded": pa.string(),  # 'leak' or 'copy'
+        "human_label": pa.string(),
+        "rejected": pa.bool_(),
+        "corrected_at": pa.timestamp("us"),
+        "excluded": pa.string(),  # why it is not used: 'rejected', 'leak', 'group', 'retired' or 'copy'
         "selectable": pa.bool_(),  # in the pool and not excluded: all that `query` needs to read
     }
 )
@@ -99,11 +107,12 @@ def _unshared_first(names: list[str], others: list[str]) -> str:
 def prefix(store: Store, root: Root) -> str:
     """What goes before an image's stored path to make the path that users see."""
     if root.relative is None:
-        return f"{root.location}#"
+        return root.location
     # A store that was moved or copied together with its images finds them beside itself.
     beside = os.path.normpath(store.path / root.relative)
     return os.path.join(beside if os.path.isdir(beside) else root.location, "")
 
 
-def prefixes(store: Store) -> dict[int, str]:
-    return {root.number: prefix(store, root) for root in store.catalog.all(Root)}
+def prefixes(store: Store) -> list[str]:
+    """For the roots in the order of their numbers, which count from 1."""
+    return [prefix(store, root) for root in store.catalog.all(Root)]

@@ -1,4 +1,4 @@
-"""An iteration's table of soft labels: one narrow row for each image, in id order."""
+"""An iteration's table of soft labels: one narrow row for each image."""
 
 import time
 from dataclasses import dataclass, replace
@@ -12,7 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from nslabels.store import Store, tables
-from nslabels.store.records import Iteration
+from nslabels.store.images import Images
+from nslabels.store.records import ClassList, Iteration
 
 SCHEMA = pa.schema(
     {
@@ -28,6 +29,7 @@ SCHEMA = pa.schema(
         "flips": pa.int32(),
     }
 )
+TOP_K = 16
 # A commit is due at whichever comes first: the first bounds what a kill can lose, the second bounds memory.
 COMMIT_SECONDS = 30.0
 COMMIT_BYTES = 128 << 20
@@ -68,10 +70,18 @@ def translation(names: list[str], into: list[str]) -> tables.Ids:
     return np.array([index.get(name, -1) for name in names], np.int64)
 
 
-class LabelWriter:
-    """Streams soft labels, in id order, into a new or unfinished iteration.
+def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iteration:
+    """The record of the next iteration, as yet without a number. `teacher` is its fields that describe that."""
+    complete = images.store.complete_iterations()
+    previous = complete[-1].number if complete else None
+    key = ClassList(names=classes).key
+    return Iteration(number=0, classes=key, previous=previous, images_version=images.table.version, **teacher)
 
-    A new iteration (`number=0`) takes its number at the first commit, so an early error leaves no trace.
+
+class LabelWriter:
+    """Streams soft labels into a new iteration, or onto the end of a stored one.
+
+    A new iteration takes its number at the first commit, so an early error leaves no trace.
     """
 
     def __init__(self, store: Store, iteration: Iteration, classes: list[str]) -> None:
@@ -105,6 +115,7 @@ class LabelWriter:
         if not self.iteration.number:
             catalog = self._store.catalog
             self._store.keep_classes(self._classes)
+            tables.pin(Images(self._store, self.iteration.images_version).table)
             self.iteration = catalog.put(lambda: replace(self.iteration, number=catalog.next_number(Iteration)))
         self._table = tables.append(self._store.uri(self.iteration.table), self._rows(), self._table)
         self._waiting, self._bytes, self._since = [], 0, time.monotonic()

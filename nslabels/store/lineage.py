@@ -47,6 +47,6 @@ def trained_on(images: Images, models: list[Model], ids: tables.Ids) -> NDArray[
     hashes = images.by_id.take(ids, ["hash"])["hash"].combine_chunks()
     trained = np.zeros(len(ids), bool)
     for batch in images.table.to_batches(columns=["id", "hash"], batch_size=tables.FRAGMENT_ROWS):
-        used = batch["hash"].filter(seen[batch["id"].to_numpy()])
+        used = batch["hash"].filter(seen[batch["id"].to_numpy()]).drop_null()
         trained |= pc.is_in(hashes, used).to_numpy(zero_copy_only=False)
     return trained

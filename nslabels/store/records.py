@@ -41,7 +41,22 @@ class Root(Numbered):
 
     location: str
     relative: str | None  # from the store to a folder; None for a source whose bytes the store keeps
-    white: float = 0  # the sample value shown as white in its images of more than 8 bits
+    whites: dict[str, float] = field(default_factory=dict)  # for each kind of image deeper than 8 bits
+
+    @property
+    def loose(self) -> bool:
+        return self.relative is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouping(Record):
+    """A metadata column whose values are held out whole."""
+
+    column: str
+
+    @property
+    def key(self) -> str:
+        return self.column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +71,11 @@ class ClassList(Record):
 @dataclass(frozen=True, kw_only=True)
 class Iteration(Numbered):
     teacher: str
-    teacher_digest: str
-    teacher_parameters: int
+    teacher_digest: str = ""  # this and the next three are empty for imported predictions
+    teacher_parameters: int = 0
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    precision: str = ""
     classes: str  # a ClassList's key
-    preprocessing: dict[str, Any]
-    precision: str
     top_k: int
     previous: int | None  # the iteration that prev_label, prev_conf and flips look back on
     images_version: int
@@ -71,6 +86,10 @@ class Iteration(Numbered):
     @property
     def table(self) -> str:
         return f"labels_{self.number}"
+
+    @property
+    def img_size(self) -> int | None:
+        return self.preprocessing["input_size"][-1] if self.preprocessing else None
 
     @property
     def complete(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import lance
 import numpy as np
@@ -77,16 +78,16 @@ def ids(table: Table, where: str | None = None) -> Ids:
     return np.sort(table.to_table(columns=["id"], filter=where)["id"].to_numpy())
 
 
-def list_column(matrix: NDArray[np.generic]) -> pa.ListArray:
+def list_column(matrix: NDArray[Any]) -> pa.ListArray:
     """One list for each row of `matrix`."""
     offsets = np.arange(len(matrix) + 1) * matrix.shape[1]
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), matrix.ravel())
 
 
-def matrix(column: pa.ChunkedArray | pa.Array) -> NDArray[np.generic]:
+def matrix(column: pa.ChunkedArray | pa.Array) -> NDArray[Any]:
     """The inverse of `list_column`, for a column that is not empty."""
     lists = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    values: NDArray[np.generic] = lists.flatten().to_numpy(zero_copy_only=False, writable=True)
+    values: NDArray[Any] = lists.flatten().to_numpy(zero_copy_only=False, writable=True)
     return values.reshape(len(lists), -1)
 
 

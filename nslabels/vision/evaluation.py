@@ -119,7 +119,7 @@ def eval(
 
 def held_out(images: Images, split: str, models: Sequence[Model]) -> tuple[Ids, NDArray[np.object_], int]:
     """The ids and true labels of a split's images that `models` never learnt from, and how many others it has."""
-    rows = images.read(["true_label"], f"split = '{split}' AND true_label IS NOT NULL")
+    rows = images.read(["true_label"], f"split = '{split}' AND true_label IS NOT NULL AND excluded IS NULL")
     ids = rows["id"].to_numpy()
     seen = lineage.trained_on(images, list(models), ids) if models and len(ids) else np.zeros(len(ids), bool)
     return ids[~seen], np.array(rows["true_label"].to_pylist(), object)[~seen], int(seen.sum())

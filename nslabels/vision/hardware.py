@@ -66,3 +66,13 @@ def send(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy small arrays to the device without waiting for the work that is queued on it."""
     tensor = torch.from_numpy(values.astype(np.float32 if values.dtype.kind == "f" else np.int64))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed the one generator that the device draws from. `torch.manual_seed` does all, and is slow."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)

@@ -9,17 +9,15 @@ import numpy as np
 from nslabels.errors import require
 from nslabels.progress import Callback, Reporter
 from nslabels.sources.adding import Added, add
+from nslabels.sources.unread import read_unread
 from nslabels.store import Location, Store, failures, tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images
-from nslabels.store.labels import LabelWriter
-from nslabels.store.records import ClassList, Iteration
+from nslabels.store.images import TO_LABEL, Images
+from nslabels.store.labels import TOP_K, LabelWriter, plan_iteration
+from nslabels.store.records import Iteration
 from nslabels.vision import models
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
 from nslabels.vision.prediction import Predictor
-
-TOP_K = 16
-_WANTED = "split IN ('unlabeled', 'val')"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +25,7 @@ class Inferred:
     iteration: int
     teacher: str
     images: int
-    resumed: int  # of those, how many an earlier, unfinished run had labelled
+    resumed: int  # of those, how many an earlier run had labelled
     failed: int
     top_k: int
     precision: str
@@ -41,6 +39,7 @@ def infer(
     source: Location | None = None,
     *,
     teacher: str | None = None,
+    extend: bool = False,
     top_k: int = TOP_K,
     precision: Precision = "auto",
     device: str | None = None,
@@ -55,6 +54,8 @@ def infer(
         source: Images to add to the pool first.
         teacher: A name in the store, a timm name with a weights tag, `hf-hub:owner/repo`, or a folder in timm's
             format. Default: the newest promoted model.
+        extend: Label only the images that the newest iteration lacks, into that iteration, with its teacher and
+            settings. Manifests made from it stay as they are.
         top_k: How many classes' probabilities to keep for each image.
         precision: `auto` is half precision where the hardware has it.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
@@ -64,10 +65,19 @@ def infer(
         progress: Called with each `Progress` and `Notice`.
     """
     require(top_k > 0, "--top-k must be 1 or more.")
-    opened, reporter = Store.open(store) if source is None else Store(store), Reporter(progress)
+    opened, reporter = Store.open(store) if source is None or extend else Store(store), Reporter(progress)
     chosen = pick_device(device)
     resolved = pick_precision(precision, chosen)
+    extended = opened.iteration() if extend else None
+    if extended:
+        require(extended.teacher_digest, f"Iteration {extended.number} was imported. Import a fuller file instead.")
+        teacher, resolved = teacher or extended.teacher, extended.precision
     classifier = models.load(opened, teacher)
+    digest = classifier.digest()
+    require(
+        not extended or digest == extended.teacher_digest,
+        f"{classifier.name} does not have the weights that labelled the newest iteration. Leave out --extend.",
+    )
     Images(opened).require_classes(
         classifier.classes,
         f"The teacher {classifier.name}",
@@ -75,26 +85,23 @@ def infer(
     )
     predictor = Predictor(classifier, chosen, resolved, reporter, batch_size=batch_size, compile=compile)
     added = None if source is None else add(source, store=store, progress=reporter)
-
-    started = time.perf_counter()
     opened.catalog.refresh()
-    images = Images(opened)
-    ids = images.ids(_WANTED)
+    read_unread(opened, None, reporter)
+
+    started, images = time.perf_counter(), Images(opened)
+    ids = images.ids(TO_LABEL)
     require(len(ids), "The store has no pool to label. Add one with `nslabels add FOLDER`.")
-    complete = opened.complete_iterations()
-    planned = Iteration(
-        number=0,
+    planned = plan_iteration(
+        images,
+        classifier.classes,
         teacher=classifier.name,
-        teacher_digest=classifier.digest(),
+        teacher_digest=digest,
         teacher_parameters=models.count_parameters(classifier.network),
-        classes=ClassList(names=classifier.classes).key,
         preprocessing=asdict(classifier.preprocessing),
         precision=resolved,
         top_k=min(top_k, len(classifier.classes)),
-        previous=complete[-1].number if complete else None,
-        images_version=images.table.version,
     )
-    writer = LabelWriter(opened, _unfinished(opened, planned) or planned, classifier.classes)
+    writer = LabelWriter(opened, extended or _unfinished(opened, planned) or planned, classifier.classes)
     failed = _label(predictor, images, ids, writer, reporter)
     iteration = writer.finish()
     if failed:
@@ -115,14 +122,10 @@ def infer(
 
 
 def _unfinished(store: Store, planned: Iteration) -> Iteration | None:
-    """The last iteration, if it is an unfinished run of the same job over the images that it has passed."""
+    """The last iteration, if it is an unfinished run of the same job."""
     last = next(reversed(store.catalog.all(Iteration)), None)
     job = ("teacher_digest", "precision", "top_k")
-    if last is None or last.complete or any(getattr(last, name) != getattr(planned, name) for name in job):
-        return None
-    then, now = (Images(store, iteration.images_version) for iteration in (last, planned))
-    moved_in = np.setdiff1d(now.ids(f"{_WANTED} AND id < {then.count}"), then.ids(_WANTED), assume_unique=True)
-    return None if len(moved_in) else last
+    return last if last and not last.complete and all(getattr(last, n) == getattr(planned, n) for n in job) else None
 
 
 def _label(
@@ -130,12 +133,11 @@ def _label(
 ) -> list[Failure]:
     """Label what the writer lacks of `ids`, committing as it goes. Returns the failures."""
     store, failed = images.store, list[Failure]()
-    remaining = ids[ids > writer.done.max(initial=-1)]
+    remaining = np.setdiff1d(ids, writer.done, assume_unique=True) if len(writer.done) else ids
     done = len(ids) - len(remaining)
-    if done:
+    if done and not writer.iteration.complete:
         reporter.note(f"Resuming iteration {writer.iteration.number} after {done:,} of {len(ids):,} images.")
     reporter.advance("Labelling", done, len(ids))
-    tables.pin(images.table)
     with closing(predictor.predict(images, remaining, writer.iteration.top_k)) as predictions:
         for labels, problems in predictions:
             writer.add(labels)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torchcodec.decoders import decode_jpeg
 
 from nslabels import pixels
+from nslabels.pixels.unusable import Unusable
 from nslabels.store.failures import Failure
 from nslabels.store.files import File, Files
 from nslabels.store.images import Images
@@ -79,10 +80,14 @@ class Loader:
         return file.plain and (self.device.type == "cuda" or self._shrink(file) == 1)
 
     def _shrink(self, file: File) -> int:
-        """How much smaller a JPEG may be decoded: by whole pixels, and leaving three for each that we keep."""
+        """How much smaller an image may be decoded, leaving three pixels for each that we keep.
+
+        A side that does not divide evenly shifts the picture a little, so that needs much more to spare.
+        """
         rows, columns = self._preprocessing.resized(file.height, file.width)
         spare = min(file.height / rows, file.width / columns) / 3
-        return next(n for n in (8, 4, 2, 1) if n == 1 or (n <= spare and file.height % n == file.width % n == 0))
+        even = (n for n in (8, 4, 2) if n * (1 if file.height % n == file.width % n == 0 else 4) <= spare)
+        return next(even, 1)
 
     def _decode_jpegs(self, files: dict[int, File], out: torch.Tensor) -> dict[int, File]:
         """Decode with libjpeg-turbo or nvJPEG. Returns the files that were refused, for Pillow to judge."""
@@ -100,8 +105,8 @@ class Loader:
         decoded, failures = {}, {}
         for row, file in files.items():
             try:
-                decoded[row] = torch.from_numpy(np.array(pixels.decode(file.data, file.white, self._shrink(file))))
-            except pixels.Unusable as error:
+                decoded[row] = torch.from_numpy(np.array(pixels.decode(file.data, file.whites, self._shrink(file))))
+            except Unusable as error:
                 failures[row] = Failure(file.path, str(error), file.id)
         self._place(decoded, out)
         return failures

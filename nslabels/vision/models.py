@@ -16,6 +16,7 @@ import xxhash
 from torch import nn
 
 from nslabels.errors import NslabelsError, first_line, listing, require
+from nslabels.limits import check_classes
 from nslabels.sources.entries import class_name
 from nslabels.store import Store, lineage
 from nslabels.store.records import Model
@@ -143,6 +144,7 @@ def class_names(network: Any, origin: Origin) -> list[str] | None:
     config, count = network.pretrained_cfg, network.num_classes
     if not origin.pretrained or count < 2:
         return None
+    check_classes(count, origin.name)
     if names := config.get("label_names"):
         ordered = [names.get(str(index)) for index in range(len(names))] if isinstance(names, dict) else names
         require(

@@ -26,7 +26,7 @@ _TEST, _VAL, _LABELED = 100, 50, 3  # of each digit; the rest are the pool
 # A mirrored digit is not that digit.
 _RECIPE: dict[str, Any] = {"hflip": 0.0, "color": False}
 _TEACHER: dict[str, Any] = {"model": "nsnet16", "steps": 200, "batch_size": 32}
-_STUDENT: dict[str, Any] = {"steps": 150, "batch_size": 64, "ratio": 3.0, "temperature": 0.5}
+_STUDENT: dict[str, Any] = {"steps": 150, "lr": 1e-3, "batch_size": 64, "ratio": 3.0, "temperature": 0.5}
 # Each round trusts more of the pool: this many of each digit.
 _ROUNDS = (100, 180, 250, 320)
 
@@ -109,7 +109,7 @@ def _add_digits(store: Store, seed: int) -> dict[str, int]:
     splits: dict[Split, Any] = {"labeled": labeled, "unlabeled": pool, "val": val, "test": test}
     for split, numbers in splits.items():
         entries = [Entry(str(n), str(n // _PER_DIGIT), _png(digits[n])) for n in np.sort(numbers, axis=None)]
-        source = Source(location="digits", loose=False, entries=entries, total=len(entries), partial=True)
+        source = Source(location="digits#", loose=False, entries=entries, total=len(entries), partial=True)
         register(store, source, split, Reporter())
     return {split: numbers.size for split, numbers in splits.items()}
 

@@ -1,0 +1,74 @@
+"""Text in cells: what it means when read, and how it stays text when a spreadsheet opens it."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+_FORMULA = r"[=+@\t\r-](?s:.*)"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*"
+# What a spreadsheet would turn into another number, a date or a time.
+_REWRITTEN = (
+    rf"0\d+(?:\.\d+)?|\d{{12,}}|\d+\.\d*0|[\d.]+[eE][+-]?\d+|\d+(?:[-/:]\d+)+|\d+\.\d+\.\d+|\d+(?:,\d+)+|[\d.]+%"
+    rf"|{_MONTH}[ -]?\d+|\d+[ -]{_MONTH}"
+)
+_PLAIN_NUMBER = re.compile(r"-[1-9]\d{0,10}")
+# Text that starts with apostrophes gets one more, so that reading it back is exact.
+FORMULAS = re.compile(f"'*(?:{_FORMULA})")
+RISKS = re.compile(f"'*(?:{_FORMULA}|{_REWRITTEN})")
+
+_WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
+_REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
+
+
+def guarded(cell: str, risks: re.Pattern[str]) -> str:
+    """An apostrophe in front is the spreadsheets' own mark for text."""
+    return "'" + cell if risks.fullmatch(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+
+
+def unguarded(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(cells, f"^'({RISKS.pattern})$", r"\1")
+
+
+def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Any column of single values as text, with null for an empty cell."""
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    texts = column.cast(pa.string())
+    return pc.if_else(pc.equal(texts, ""), None, texts)
+
+
+def typed(cells: pa.ChunkedArray, title: str, notes: list[str]) -> pa.ChunkedArray:
+    """A column of text as numbers or booleans, if all of it is. Leading zeros keep it text."""
+
+    def all_match(pattern: str, column: pa.ChunkedArray = cells) -> bool:
+        return bool(pc.all(pc.match_substring_regex(column, f"^(?:{pattern})$")).as_py())
+
+    if all_match(_WHOLE):
+        return pc.utf8_ltrim(cells, "+").cast(pa.int64())
+    if all_match("(?i:true|false)"):
+        return pc.equal(pc.utf8_lower(cells), "true")
+    if all_match(_REAL):
+        return cells.cast(pa.float64())
+    if all_match(r"[-+]?[\d.,\s]+") and not all_match(r"[^,]*"):
+        dotted = pc.replace_substring(cells, ",", ".")
+        if all_match(_REAL, dotted) and all_match(r"[^.]*") and not all_match(r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}"):
+            return dotted.cast(pa.float64())
+        notes.append(f"{title} stays text: its commas could mark thousands or decimals. Write numbers like 1234.5.")
+    return cells
+
+
+def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
+    """Numbers from 0 to 1, as 0.9, 0,9 or 90%. What is no number comes back as NaN."""
+    if not pa.types.is_string(column.type) and not pa.types.is_large_string(column.type):
+        with suppress(pa.ArrowException):
+            return np.asarray(column.cast(pa.float64()).to_numpy(), np.float64)
+        return np.full(len(column), np.nan)
+    percent = pc.ends_with(column, "%").fill_null(False).to_numpy()
+    bare = pc.replace_substring(pc.utf8_trim_whitespace(pc.utf8_rtrim(column, "%")), ",", ".")
+    numeric = pc.match_substring_regex(bare, r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$")
+    values: NDArray[np.float64] = pc.if_else(numeric, bare, None).cast(pa.float64()).to_numpy()
+    return np.where(percent, values / 100, values)

@@ -1,0 +1,65 @@
+"""From the paths that a table gives to files, and to images in the store."""
+
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels.errors import listing, require
+from nslabels.relations.session import Connection
+from nslabels.store import Location
+from nslabels.store.images import Images, prefixes
+
+COLUMN_NAMES = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image", "img")
+_SAMPLE = 1000
+
+
+def absolute(written: pa.ChunkedArray, base: str) -> pa.ChunkedArray:
+    """Paths as the store spells them. Windows separators count as ours."""
+    paths = pc.replace_substring(written, "\\", "/")
+    joined = pc.binary_join_element_wise(os.path.join(base, ""), paths, "")
+    paths = pc.if_else(pc.starts_with(paths, "/"), paths, joined)
+    if pc.any(pc.or_(pc.match_substring(paths, "./"), pc.match_substring(paths, "//"))).as_py():
+        paths = pa.chunked_array([[os.path.normpath(path) for path in paths.to_pylist()]], pa.string())
+    return paths
+
+
+def common_folder(paths: pa.Array | pa.ChunkedArray) -> str:
+    """The deepest folder above all of `paths`, ending in a separator."""
+    ends = pc.min_max(paths).as_py()
+    return os.path.join(os.path.commonpath([os.path.dirname(end) for end in ends.values()]), "")
+
+
+def base_on_disk(written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
+    """What relative paths start from: `root`, else the table's folder, or the working one if the files are there."""
+    sample = _sample(written)
+    return max(_bases(table, root), key=lambda base: sum(map(os.path.isfile, absolute(sample, base).to_pylist())))
+
+
+def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
+    """The same, going by which images the store knows. Here paths may also start from a folder that was added."""
+    usual = _bases(table, root)
+    bases = list(dict.fromkeys(usual + ([] if root else [os.path.normpath(p) for p in prefixes(images.store)])))
+    sample = _sample(written)
+    tries = [pa.table({"base": pa.repeat(base, len(sample)), "path": absolute(sample, base)}) for base in bases]
+    db.register("_tries", pa.concat_tables(tries))
+    query = "SELECT base, list(DISTINCT id ORDER BY id) FROM images JOIN _tries USING (path) GROUP BY ALL"
+    found = dict(db.execute(query).fetchall())
+    if not found:
+        return base_on_disk(written, table, root)
+    best = [base for base in bases if len(found.get(base, [])) == max(map(len, found.values()))]
+    require(
+        best[0] in usual or all(found[base] == found[best[0]] for base in best),
+        f"The paths in {table} fit the images of more than one folder: {listing(best)}. Name theirs with --root.",
+    )
+    return best[0]
+
+
+def _bases(table: Path, root: Location | None) -> list[str]:
+    require(root is None or os.path.isdir(root), f"--root {root} is not a folder.")
+    return [os.path.realpath(root)] if root else [os.path.realpath(table.parent), os.getcwd()]
+
+
+def _sample(written: pa.ChunkedArray) -> pa.ChunkedArray:
+    return written.take(list(range(0, len(written), max(1, len(written) // _SAMPLE))))

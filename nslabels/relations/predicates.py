@@ -1,0 +1,29 @@
+"""Checking a user's SQL condition before it goes into a statement of ours."""
+
+import re
+
+import duckdb
+
+from nslabels.errors import require
+from nslabels.relations.statement import define_relations
+from nslabels.relations.views import Views
+
+
+def check_predicate(views: Views, predicate: str, relation: str) -> None:
+    """Refuse anything but a repeatable condition on `relation`, and define the relations that it names."""
+    # Parsing it alone proves that it is one expression, which can't reach outside its brackets.
+    code = re.sub(r"'[^']*'", "''", str(duckdb.SQLExpression(predicate)))
+    require(
+        not re.search(r"\b(random|gen_random_uuid|uuid(v\d)?)\"?\(", code),
+        "A random predicate would give other rows each time. For a sample, use one like `hash(id) % 10 = 0`.",
+    )
+    define_relations(views, predicate)
+    try:
+        kind = views.db.sql(f"SELECT (\n{predicate}\n) FROM {relation}").types[0]
+    except duckdb.BinderException as error:
+        require(
+            '"true_label"' not in str(error),
+            "A predicate can't see true_label: a selection must not use the answers. Inspect it with `nslabels sql`.",
+        )
+        raise
+    require(kind == "BOOLEAN", f"The predicate must be a condition, such as `conf > 0.3`; `{predicate}` is a {kind}.")

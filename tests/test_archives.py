@@ -1,0 +1,95 @@
+import io
+import json
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nslabels
+from helpers import encoded, load_all, picture, rows, snapshot, view, write
+from nslabels import NslabelsError
+
+
+def png(seed):
+    return encoded(picture(seed))
+
+
+def pack(name, members):
+    Path(name).parent.mkdir(exist_ok=True)
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(name, "w") as archive:
+            for member, data in members.items():
+                archive.writestr(member, data)
+    else:
+        with tarfile.open(name, "w:gz" if name.endswith("gz") else "w") as archive:
+            for member, data in members.items():
+                info = tarfile.TarInfo(member)
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+    return name
+
+
+@pytest.mark.parametrize("name", ["train.zip", "train.tar", "train.tar.gz"])
+@pytest.mark.parametrize("wrapper", ["", "./data/train/"])
+def test_packed_class_folders(name, wrapper):
+    members = {f"{wrapper}猫/1.png": png(0), f"{wrapper}dog/1.png": png(1), f"{wrapper}dog/bad.png": b"x"}
+    result = nslabels.add(pack(name, members | {"__MACOSX/dog/._1.png": b"x", "README.txt": b"x"}), as_="labeled")
+    assert (result.added, result.failed, result.ignored) == (2, 1, {"(hidden)": 1, ".txt": 1})
+    os.remove(name)
+    assert rows("SELECT true_label FROM images ORDER BY id") == [("猫",), ("dog",)]
+    assert np.array_equal(load_all(view(24))["1.png"], picture(1))
+
+
+def test_one_split_of_an_archive():
+    pack("all.zip", {"set/train/a/1.png": png(0), "set/train/b/2.png": png(1), "set/val/a/3.png": png(2)})
+    with pytest.raises(NslabelsError, match=r"look like splits.*--split"):
+        nslabels.add("all.zip", as_="labeled")
+    assert nslabels.add("all.zip", as_="val", split="val").ignored == {"(other splits)": 2}
+    assert rows("SELECT split, true_label FROM images") == [("val", "a")]
+
+
+def test_webdataset_shards():
+    def sample(key, seed, label, **details):
+        return {f"{key}.cls": label, f"{key}.png": png(seed), f"{key}.json": json.dumps(details).encode()}
+
+    pack("shards/0.tar", sample("part/a", 0, b"1\n", site="007", size=1) | sample("part/b", 1, b"-1", size=2.5))
+    pack("shards/1.tar", sample("part/a", 2, b"0") | sample("c", 3, b"9") | {"part/d.png": png(4), "c.txt": b"hi"})
+    write("classes.txt", b"cat\nant\n")
+    result = nslabels.add("shards", as_="labeled", classes="classes.txt")
+    assert (result.added, result.failed, result.ignored) == (4, 1, {".txt": 1})
+    assert rows(
+        "SELECT parse_filename(replace(path, '#part/', ':')), true_label, site, size FROM images ORDER BY id"
+    ) == [
+        ("0.tar:a.png", "ant", "007", 1),
+        ("0.tar:b.png", None, None, 2.5),
+        ("1.tar:a.png", "cat", None, None),
+        ("1.tar:d.png", None, None, None),
+    ]
+    assert nslabels.add("shards/0.tar", classes="classes.txt").known == 2
+
+
+def test_a_folder_of_images_does_not_disturb_an_archive_inside_it():
+    nslabels.add(pack("pool/old.zip", {"1.png": png(0), "bad.png": b""}))
+    write("pool/new.png", png(1))
+    assert nslabels.add("pool").gone == 0
+    assert (len(rows("FROM images")), len(rows("FROM failures"))) == (2, 1)
+
+
+def test_a_sample_with_two_images_must_be_chosen_from():
+    pack("a.tar", {"1.photo.png": png(0), "1.mask.png": png(1), "1.cls": b"cat"})
+    with pytest.raises(NslabelsError, match=r"mask\.png, photo\.png.*--image-column"):
+        nslabels.add("a.tar")
+    assert nslabels.add("a.tar", image_column="photo.png").added == 1
+
+
+@pytest.mark.parametrize(("name", "length"), [("a.zip", 2000), ("a.tar", 1000), ("a.tar", 2560), ("a.tgz", 2000)])
+def test_an_archive_that_was_cut_short_is_refused(name, length):
+    pack(name, {f"{n}.png": png(n).ljust(2048, b"\0") for n in range(4)})
+    os.truncate(name, length)
+    before = snapshot()
+    with pytest.raises(NslabelsError, match="Can't read the archive"):
+        nslabels.add(name)
+    assert snapshot() == before

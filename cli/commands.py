@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import nslabels
-from nslabels.cli.options import BatchSize, Compile, Device, Json, Precision, Root, Store, TopK, option
+from nslabels.cli.options import BatchSize, Compile, Device, Iteration, Json, Precision, Root, Store, TopK, option
 
 app = typer.Typer(
     help="Noisy Student training with pseudo-labels that you can query.\n\n"
@@ -136,10 +136,12 @@ def train(
 def infer(
     source: Annotated[str | None, typer.Argument(help="Images to add to the pool first.", show_default=False)] = None,
     teacher: Annotated[
-        str | None,
-        option(help="A stored model, timm name, hf-hub:owner/repo or folder. Default: the newest model."),
+        str | None, option(help="A stored model, timm name, hf-hub:owner/repo or folder. Default: the newest model.")
     ] = None,
     extend: Annotated[bool, option("--extend", help="Label only new images, into the newest iteration.")] = False,
+    embeddings: Annotated[
+        bool, option("--embeddings", help="Keep features too: for `similar`, `distance`, and finding near-copies.")
+    ] = False,
     top_k: TopK = 16,
     precision: Precision = "auto",
     device: Device = None,
@@ -162,9 +164,11 @@ def query(
         option(help="Samples for each class, or auto to follow the pool's estimated shares.", metavar="N|auto"),
     ] = None,
     max_repeat: Annotated[int | None, option(help="The most times that one image may appear.")] = None,
-    iteration: Annotated[int | None, option(help="Default: the newest complete one.")] = None,
+    iteration: Iteration = None,
     out: Annotated[str, option(help="Default: manifest.lance.", metavar="PATH")] = "manifest.lance",
-    dry_run: Annotated[bool, option("--dry-run", help="Print the summary and write nothing.")] = False,
+    dry_run: Annotated[
+        bool, option("--dry-run", help="Write nothing; estimate precision on val, here and at other thresholds.")
+    ] = False,
     store: Store = None,
     json: Json = False,
 ) -> None:
@@ -179,8 +183,7 @@ def sql(
     query: Annotated[str, typer.Argument(help="A DuckDB SELECT statement.")],
     format: Annotated[Literal["table", "csv", "json", "parquet"], option(help="Default: table.")] = "table",
     manifest: Annotated[
-        str | None,
-        option(help="What `manifest` shows. Default: ./manifest.lance, else the newest.", metavar="PATH"),
+        str | None, option(help="What `manifest` shows. Default: ./manifest.lance, else the newest.", metavar="PATH")
     ] = None,
     store: Store = None,
     json: Json = False,
@@ -269,3 +272,54 @@ def retire(
     """Take images out of the pool. No file is deleted, and `add --as unlabeled` brings them back."""
     options = dict(locals())
     _run("retire", options, *options.pop("paths") or [])
+
+
+@app.command(epilog="Example: nslabels drift 1 2")
+def drift(
+    a: Annotated[int | None, typer.Argument(help="The earlier iteration.", show_default=False)] = None,
+    b: Annotated[int | None, typer.Argument(help="The later one. Default: the newest.", show_default=False)] = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Show how labels changed between two iterations or, with no arguments, the trend over all."""
+    _run("drift", locals())
+
+
+@app.command(epilog="Example: nslabels show \"label = 'fox' AND flips > 0\" --order doubtful")
+def show(
+    predicate: Annotated[str, typer.Argument(help="A SQL condition on the columns of `labels`.")] = "true",
+    order: Annotated[
+        Literal["sample", "surest", "doubtful", "flips", "distance"],
+        option(help="Which matches come first. Default: a fixed random sample."),
+    ] = "sample",
+    limit: Annotated[int, option(help="Default: 100.")] = 100,
+    iteration: Iteration = None,
+    out: Annotated[str, option(help="An .html or .png file. Default: show.html.", metavar="FILE")] = "show.html",
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Make a contact sheet of the images that satisfy a predicate, with each one's label and history."""
+    _run("show", locals())
+
+
+@app.command(epilog="Example: nslabels similar pool/0412.jpg --out near.png")
+def similar(
+    image: Annotated[str, typer.Argument(help="An id, a path in the store, or any image file.")],
+    limit: Annotated[int, option(help="Default: 20.")] = 20,
+    iteration: Annotated[int | None, option(help="Default: the newest with embeddings.")] = None,
+    out: Annotated[str | None, option(help="Also write an .html or .png contact sheet.", metavar="FILE")] = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Find the images nearest to one, by the features that `infer --embeddings` kept."""
+    _run("similar", locals())
+
+
+@app.command(epilog="Example: nslabels report --out report.html")
+def report(
+    out: Annotated[str, option(help="Default: report.html.", metavar="FILE")] = "report.html",
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Write one HTML page with the verdict, charts, and galleries in which you can correct labels."""
+    _run("report", locals())

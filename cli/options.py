@@ -10,8 +10,7 @@ def option(*names: str, help: str, panel: str | None = None, metavar: str | None
 
 
 Store = Annotated[
-    str | None,
-    option(help="The store's folder. Default: $NSLABELS_STORE, else ./nslabels.db.", metavar="URI"),
+    str | None, option(help="The store's folder. Default: $NSLABELS_STORE, else ./nslabels.db.", metavar="URI")
 ]
 Json = Annotated[bool, option("--json", help="Print the result as one JSON object.")]
 Device = Annotated[str | None, option(help="cpu, cuda, cuda:N or mps. Default: the best there is.", panel="Hardware")]
@@ -24,8 +23,8 @@ Compile = Annotated[
     option("--compile/--no-compile", help="Default: when the job is long enough to repay it.", panel="Hardware"),
 ]
 BatchSize = Annotated[
-    int | None,
-    option("--batch-size", "-b", help="Images at a time. Default: by device and size.", panel="Hardware"),
+    int | None, option("--batch-size", "-b", help="Images at a time. Default: by device and size.", panel="Hardware")
 ]
 TopK = Annotated[int, option(help="Classes whose probabilities are kept for each image. Default: 16.")]
 Root = Annotated[str | None, option(help="Where relative paths start. Default: whatever fits.", metavar="DIR")]
+Iteration = Annotated[int | None, option(help="Default: the newest complete one.")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
@@ -13,16 +13,20 @@ from nslabels.cli.formats import print_json, print_table
 from nslabels.errors import listing
 
 if TYPE_CHECKING:
+    from nslabels.comparison import Comparison
     from nslabels.exchange.correcting import Corrected
     from nslabels.exchange.exporting import Exported
     from nslabels.exchange.importing import Imported
+    from nslabels.inspection.contact import Sheet
+    from nslabels.inspection.drifting import Drift, Trend
+    from nslabels.inspection.reporting import Report
     from nslabels.overview import Status
     from nslabels.selection.querying import Selection
     from nslabels.sources.adding import Added
     from nslabels.sources.retiring import Retired
     from nslabels.trainer.digits import Demo
     from nslabels.trainer.training import Trained
-    from nslabels.vision.evaluation import Comparison, Evaluation
+    from nslabels.vision.evaluation import Evaluation
     from nslabels.vision.inference import Inferred
 
 Commands = list[list[str]]
@@ -32,7 +36,7 @@ _QUERY = ["query", "conf > 0.3", "--balance", "auto"]
 
 def show(command: str, result: Any, *, as_json: bool, store: str | None) -> None:
     if as_json:
-        print_json(result)
+        print_json({name: value for name, value in vars(result).items() if name != "html"})
         return
     following = _RENDERERS[command](result)
     lines = [_typed(["nslabels", *words, *(["--store", store] if store else [])]) for words in following]
@@ -118,11 +122,80 @@ def _retire(result: Retired) -> Commands:
     return [] if result.dry_run else [_QUERY]
 
 
+def _percentages(table: pa.Table, *names: str) -> pa.Table:
+    for name in names:
+        texts = [None if value is None else f"{value:6.1%}" for value in table[name].to_pylist()]
+        table = table.set_column(table.column_names.index(name), name, pa.array(texts, pa.string()))
+    return table
+
+
+def _with_interval(table: pa.Table) -> pa.Table:
+    if "precision" not in table.column_names:
+        return table
+    rows = table.select(["low", "high"]).to_pylist()
+    intervals = [None if row["low"] is None else f"{row['low']:.0%} to {row['high']:.0%}" for row in rows]
+    table = _percentages(table, "precision").drop_columns(["low", "high"])
+    return table.append_column("95% interval", pa.array(intervals, pa.string()))
+
+
+def _drift(result: Drift | Trend) -> Commands:
+    following: Commands = []
+    if hasattr(result, "flows"):
+        following = _between(cast("Drift", result))
+    else:
+        print_table(_percentages(result.iterations, "flip_rate", "accuracy"))
+    if len(result.restless):
+        print("\nImages that keep flipping")
+        print_table(result.restless, most=10)
+        following.append(["show", "flips > 1", "--order", "flips"])
+    print()
+    return [*following, ["report"]]
+
+
+def _between(result: Drift) -> Commands:
+    print(
+        f"From iteration {result.a} to {result.b}, {result.flipped:,} of {result.images:,} labels flipped "
+        f"({result.flip_rate:.1%}). Mean confidence went from {result.conf_a:.3f} to {result.conf_b:.3f}, and the mean "
+        f"total variation is {result.tv:.3f}."
+    )
+    if result.only_in_a or result.only_in_b:
+        print(f"Not compared: {result.only_in_a:,} images only in the first, {result.only_in_b:,} only in the second.")
+    if result.known:
+        print(f"Of {result.known:,} images with a true label, flips fixed {result.fixed:,} and broke {result.broke:,}.")
+    for title, table in (("Flows", result.flows), ("Classes", result.classes)):
+        if len(table):
+            print(f"\n{title}")
+            print_table(table, most=15)
+    return [["show", "label <> prev_label", "--iteration", str(result.b)]] if result.flipped else []
+
+
+def _sheet(result: Sheet) -> Commands:
+    if result.path:
+        print(f"Wrote {len(result.images):,} of {result.matches:,} images to {_near(result.path)}.")
+    return [["correct", "corrections.csv"]] if result.path and result.path.endswith(".html") else []
+
+
+def _similar(result: Sheet) -> Commands:
+    print_table(result.images)
+    return _sheet(result)
+
+
+def _report(result: Report) -> Commands:
+    if result.verdict:
+        print(_points(result.verdict.comparison))
+    print(f"Wrote {_near(str(result.path))}. Open it in a browser; to correct a label, click its image and then save.")
+    return [["correct", "corrections.csv"]]
+
+
 def _query(result: Selection) -> Commands:
     classes = result.classes
     if len(classes) > _MOST_CLASSES:
         classes = classes.sort_by([("candidates", "descending")])
-    print_table(classes, most=_MOST_CLASSES)
+    print_table(_with_interval(classes), most=_MOST_CLASSES)
+    if result.thresholds is not None:
+        print("\nWith `conf > threshold` alone:")
+        print_table(_with_interval(_percentages(result.thresholds, "coverage")))
+        print()
     print(
         f"{result.candidates:,} of {result.pool:,} pool images in iteration {result.iteration} are candidates. "
         f"Left out beforehand: {result.leaks:,} copies of labelled, val or test images, "
@@ -166,7 +239,8 @@ def _status(result: Status) -> Commands:
     print(f"Store {_near(result.store)} (format {result.format}), {len(result.classes):,} classes")
     print("Images: " + ", ".join(f"{count:,} {split}" for split, count in result.images.items()))
     print(
-        f"Kept out of training: {result.leaks:,} leaks, {result.copies:,} copies, {result.rejected:,} rejected, "
+        f"Kept out of training: {result.leaks:,} leaks, {result.near_copies:,} near-copies, "
+        f"{result.copies:,} copies, {result.rejected:,} rejected, "
         f"{result.retired:,} retired. Failures: {result.failures:,}"
     )
     for title, table, columns in (
@@ -207,16 +281,14 @@ def _demo(result: Demo) -> Commands:
     print(_points(result.comparison))
     print(f"Every label of every round is in {_near(result.store)}.")
     return [
-        ["status"],
+        ["report"],
+        ["drift"],
         [
             "sql",
             f"SELECT label_a, label_b, count(*) AS n FROM drift({first}, {last}) WHERE flipped "
             "GROUP BY ALL ORDER BY n DESC LIMIT 5",
         ],
-        [
-            "sql",
-            "SELECT iteration, avg((label = true_label)::INT) AS accuracy FROM labels GROUP BY ALL ORDER BY 1",
-        ],
+        ["sql", "SELECT iteration, avg((label = true_label)::INT) AS accuracy FROM labels GROUP BY ALL ORDER BY 1"],
         ["query", "conf > 0.9 AND label = prev_label", "--dry-run"],
     ]
 
@@ -225,12 +297,16 @@ _RENDERERS: dict[str, Callable[[Any], Commands]] = {
     "add": _add,
     "correct": _correct,
     "demo": _demo,
+    "drift": _drift,
     "eval": _eval,
     "export": _export,
     "import_": _import,
     "infer": _infer,
     "query": _query,
+    "report": _report,
     "retire": _retire,
+    "show": _sheet,
+    "similar": _similar,
     "status": _status,
     "train": _train,
 }

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from nslabels.exchange.correcting import correct
     from nslabels.exchange.exporting import export
     from nslabels.exchange.importing import import_
+    from nslabels.inspection.drifting import drift
+    from nslabels.inspection.neighbours import similar
+    from nslabels.inspection.reporting import report
+    from nslabels.inspection.showing import show
     from nslabels.overview import status
     from nslabels.relations.statement import sql
     from nslabels.selection.querying import query
@@ -34,12 +38,16 @@ __all__ = [
     "add",
     "correct",
     "demo",
+    "drift",
     "eval",
     "export",
     "import_",
     "infer",
     "query",
+    "report",
     "retire",
+    "show",
+    "similar",
     "sql",
     "status",
     "train",
@@ -53,12 +61,16 @@ _HOMES = {
     "add": "sources.adding",
     "correct": "exchange.correcting",
     "demo": "trainer.digits",
+    "drift": "inspection.drifting",
     "eval": "vision.evaluation",
     "export": "exchange.exporting",
     "import_": "exchange.importing",
     "infer": "vision.inference",
     "query": "selection.querying",
+    "report": "inspection.reporting",
     "retire": "sources.retiring",
+    "show": "inspection.showing",
+    "similar": "inspection.neighbours",
     "sql": "relations.statement",
     "status": "overview",
     "train": "trainer.training",

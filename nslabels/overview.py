@@ -5,19 +5,21 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels.inline import Inline
 from nslabels.relations import catalog
 from nslabels.store import Location, Store, failures
 from nslabels.store.images import RETIRED, SPLITS, Images
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class Status(Inline):
     """The tables are the SQL relations of the same names."""
 
     store: str
     format: int
     images: dict[str, int]  # by split
     leaks: int  # images kept out of training for having the content of a labelled, val or test image
+    near_copies: int
     copies: int
     rejected: int
     retired: int
@@ -47,6 +49,7 @@ def status(*, store: Location | None = None) -> Status:
         format=opened.header.format,
         images=dict(counts.items()),
         leaks=_count(others["excluded"], "leak"),
+        near_copies=_count(others["excluded"], "near-copy"),
         copies=_count(others["excluded"], "copy"),
         rejected=_count(others["excluded"], "rejected"),
         retired=retired,

@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -52,6 +53,25 @@ def test_two_folders_in_and_a_student_out(run):
     assert model["name"] == "student-1" and model["accuracy"] > 0.9
     assert "student-1 against teacher-1" in run("nslabels eval teacher-1 student-1")
     assert json.loads(run("nslabels status --json"))["images"] == {"labeled": 18, "unlabeled": 60, "val": 30, "test": 0}
+
+
+def test_the_other_commands_print_their_results(taught, run):
+    Path("fixes.csv").write_text("path,label\npool/red/00.png,blue\n")
+    for line, expected in [
+        ("infer --embeddings", "Wrote iteration 2"),
+        ("query --dry-run", "95% interval"),
+        ("drift", "flip_rate"),
+        ("drift 1 2", "0 of 120 labels flipped"),
+        ("show 'conf > 0' --limit 5", "Wrote 5 of 120 images to show.html"),
+        ("similar pool/red/00.png --limit 3", "/red/"),
+        ("report", "Wrote report.html"),
+        ("export latest out.csv", "Wrote 120 rows"),
+        ("import out.csv", "Wrote iteration 3"),
+        ("correct fixes.csv", "Recorded 1 labels"),
+        ("retire pool/green", "Retired 30"),
+    ]:
+        assert expected in run(f"nslabels {line}")
+    assert json.loads(run("nslabels report --json")).keys() == {"path", "iteration", "verdict"}
 
 
 def test_sql_formats(taught, run):
@@ -105,6 +125,8 @@ def test_a_command_has_an_example_and_the_options_of_its_function(run, name):
     theirs.pop("progress", None)
     ours = {p.name: p for p in COMMANDS[name].params if p.name != "json" and (name, p.name) != ("sql", "format")}
     assert ours.keys() == theirs.keys()
+    if name in ("show", "report"):  # in Python these display inline, and write a file only when asked
+        theirs.pop("out")
     for option, parameter in theirs.items():
         assert parameter.default in (inspect.Parameter.empty, ours[option].default)
 
@@ -118,7 +140,9 @@ def test_progress_gives_the_rate_and_the_time_left(capsys, monkeypatch):
     assert capsys.readouterr().err == "Labelling: 3,000/12,000  100 images/s  0:01:30 left\n"
 
 
-@pytest.mark.parametrize("line", ["--help", "status", "sql 'FROM drift(1, 1)'", "query --balance auto", "add pool"])
+@pytest.mark.parametrize(
+    "line", ["--help", "status", "sql 'FROM drift(1, 1)'", "query --balance auto", "add pool", "report"]
+)
 def test_store_commands_never_import_torch(taught, line):
     command = [sys.executable, "-X", "importtime", "-m", "nslabels", *shlex.split(line)]
     done = subprocess.run(command, capture_output=True, text=True)

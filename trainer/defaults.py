@@ -120,7 +120,7 @@ def plan(
 
 
 def _learning_rate(network: nn.Module, pretrained: bool) -> float:
-    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+    if not models.has_batch_norm(network):
         return 1e-4 if pretrained else 1e-3
     if not pretrained:
         return 4e-3

@@ -59,7 +59,4 @@ def check_ranges(asked: dict[str, Any]) -> None:
     for name, (low, high) in _RANGES.items():
         bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         value = asked.get(name, low)
-        require(
-            low <= value <= high and value < math.inf,
-            f"--{name.replace('_', '-')} must be {bounds}, not {value}.",
-        )
+        require(low <= value <= high and value < math.inf, f"--{name.replace('_', '-')} must be {bounds}, not {value}.")

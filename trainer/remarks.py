@@ -10,6 +10,7 @@ from nslabels.trainer.feed import Part
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision import evaluation, models
 from nslabels.vision.hardware import pick_precision
+from nslabels.vision.prediction import Predictor
 
 
 def announce(
@@ -41,11 +42,12 @@ def announce(
 def val_accuracy(
     classifier: models.Classifier, record: Model, images: Images, device: torch.device, reporter: Reporter
 ) -> float | None:
-    ids, truth, _ = evaluation.held_out(images, "val", [record])
-    if not set(truth) & set(classifier.classes):
+    rows = evaluation.held_out(images, "val", [record])
+    if not set(rows.truth) & set(classifier.classes):
         return None
-    right, failed = evaluation.check(classifier, images, ids, truth, device, pick_precision("auto", device), reporter)
-    return int(right.sum()) / (len(ids) - len(failed)) if len(failed) < len(ids) else None
+    predictor = Predictor(classifier, device, pick_precision("auto", device), reporter)
+    right, failed = evaluation.check(classifier, predictor, images, "val", rows, reporter)
+    return int(right.sum()) / (len(right) - len(failed)) if len(failed) < len(right) else None
 
 
 def compare_with_teacher(

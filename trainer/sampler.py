@@ -31,10 +31,7 @@ class Sampler:
             left, right = np.divmod(values[outside], np.uint64(1) << bits)
             for key in keys:
                 mixed = (right + key) * _MIXER
-                left, right = (
-                    right,
-                    left ^ (((mixed ^ (mixed >> np.uint64(32))) * _MIXER) >> (np.uint64(64) - bits)),
-                )
+                left, right = (right, left ^ (((mixed ^ (mixed >> np.uint64(32))) * _MIXER) >> (np.uint64(64) - bits)))
             values[outside] = (left << bits) | right
             outside = values >= self._total
         return values.astype(np.int64)

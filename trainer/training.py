@@ -218,8 +218,5 @@ def train(
 
 def _parts(labeled: lessons.Lessons | None, pseudo: lessons.Lessons | None, recipe: Recipe) -> list[Part]:
     if labeled and pseudo:
-        return [
-            Part(labeled, recipe.labeled_in_batch),
-            Part(pseudo, recipe.batch_size - recipe.labeled_in_batch),
-        ]
+        return [Part(labeled, recipe.labeled_in_batch), Part(pseudo, recipe.batch_size - recipe.labeled_in_batch)]
     return [Part(only, recipe.batch_size) for only in (labeled, pseudo) if only]

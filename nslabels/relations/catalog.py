@@ -57,11 +57,7 @@ def classes(store: Store) -> pa.Table:
     names = store.classes(complete[-1].classes) if complete else []
     others = sorted(labeled.keys() - set(names))
     return pa.table(
-        [
-            [*range(len(names)), *[None] * len(others)],
-            names + others,
-            [labeled[name] for name in names + others],
-        ],
+        [[*range(len(names)), *[None] * len(others)], names + others, [labeled[name] for name in names + others]],
         schema=pa.schema({"label_id": pa.int32(), "label": _TEXT, "labeled": _INT}),
     )
 

@@ -7,9 +7,12 @@ import duckdb
 from nslabels.errors import require
 from nslabels.relations.statement import define_relations
 from nslabels.relations.views import Views
+from nslabels.store.records import Iteration
+
+NO_DISTANCES = "This iteration has no `distance`. It needs labelled images, and `nslabels infer --embeddings`."
 
 
-def check_predicate(views: Views, predicate: str, relation: str) -> None:
+def check_predicate(views: Views, predicate: str, relation: str, iteration: Iteration | None = None) -> None:
     """Refuse anything but a repeatable condition on `relation`, and define the relations that it names."""
     # Parsing it alone proves that it is one expression, which can't reach outside its brackets.
     code = re.sub(r"'[^']*'", "''", str(duckdb.SQLExpression(predicate)))
@@ -17,6 +20,8 @@ def check_predicate(views: Views, predicate: str, relation: str) -> None:
         not re.search(r"\b(random|gen_random_uuid|uuid(v\d)?)\"?\(", code),
         "A random predicate would give other rows each time. For a sample, use one like `hash(id) % 10 = 0`.",
     )
+    if iteration and not iteration.distances:
+        require(not re.search(r"\bdistance\b", code, re.IGNORECASE), NO_DISTANCES)
     define_relations(views, predicate)
     try:
         kind = views.db.sql(f"SELECT (\n{predicate}\n) FROM {relation}").types[0]

@@ -19,7 +19,7 @@ class Views:
     """
 
     def __init__(self, db: Connection, images: Images, *, selecting: bool = False) -> None:
-        self.db, self.store = db, images.store
+        self.db, self.images, self.store = db, images, images.store
         self._metadata = [identifier(name) for name in images.schema.names[len(SCHEMA) :]]
         self._class_lists: dict[str, str] = {}
         self._scans: dict[int, str] = {}
@@ -28,7 +28,7 @@ class Views:
         truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
         db.register("_stored_images", SCHEMA.empty_table() if images.stored is None else images.stored)
         columns = ["id", f"{roots}[root] || path AS path", "split", f"{truth} AS true_label", "hash"]
-        columns += ["width", "height", "excluded", *self._metadata]
+        columns += ["width", "height", "excluded", "near_copy_of", *self._metadata]
         self.create("_images", f"SELECT {', '.join(columns)} FROM _stored_images")
         self.create("images", f"FROM _images WHERE split <> '{GONE}'")
         self.create(
@@ -75,5 +75,6 @@ class Views:
 def _named(table: str, number: int, classes: str, previous_classes: str) -> str:
     return f"""
         SELECT {number} AS iteration, id, {classes}[label_id + 1] AS label, label_id, conf, margin, entropy,
-               top_ids, top_probs, {previous_classes}[prev_label_id + 1] AS prev_label, prev_conf, flips
+               top_ids, top_probs, {previous_classes}[prev_label_id + 1] AS prev_label, prev_conf, flips,
+               distance
         FROM {table}"""

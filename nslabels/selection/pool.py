@@ -17,6 +17,7 @@ from nslabels.store.records import Iteration
 
 _SET_ASIDE = {
     "group": "{:,} pool images are left out for being in a held-out group.",
+    "near-copy": "{:,} pool images are left out as near-copies of val or test images.",
     "rejected": "{:,} pool images are left out because a person rejected them.",
     "retired": "{:,} pool images are left out as copies of retired ones.",
 }

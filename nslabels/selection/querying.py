@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.errors import NslabelsError, require
+from nslabels.inline import Inline
 from nslabels.progress import Callback, Reporter
 from nslabels.relations.predicates import check_predicate
 from nslabels.relations.session import Connection, connect
 from nslabels.relations.statement import explained
 from nslabels.relations.views import Views
-from nslabels.selection import script, summary
+from nslabels.selection import preview, script, summary
 from nslabels.selection.pool import define_pool
 from nslabels.selection.shares import estimate_shares
 from nslabels.store import Location, Store, manifests, tables
@@ -24,7 +25,7 @@ _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class Selection(Inline):
     """A manifest's summary. `manifest` (its number) and `path` are None after a dry run."""
 
     manifest: int | None
@@ -36,7 +37,8 @@ class Selection:
     candidates: int
     images: int
     samples: int  # images, counting repeats
-    classes: pa.Table  # label, candidates, images, samples, max_repeats
+    classes: pa.Table  # label, candidates, images, samples, max_repeats; in a dry run also its precision on val
+    thresholds: pa.Table | None  # in a dry run: coverage and precision at each of several confidences
     sql: str
     notes: list[str]
 
@@ -61,7 +63,7 @@ def query(
         max_repeat: The most times that one image may appear.
         iteration: Which labels to select from. Default: the newest complete iteration.
         out: Where to write a copy of the manifest. With None it is only in the store.
-        dry_run: Summarise, and write nothing.
+        dry_run: Write nothing, and estimate on val how precise the selection and other thresholds would be.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
         progress: Called with each `Notice`.
     """
@@ -69,10 +71,7 @@ def query(
         balance in (None, "auto") or (isinstance(balance, int) and 0 < balance <= _MOST_SAMPLES),
         f"--balance must be `auto` or a whole number from 1 to {_MOST_SAMPLES:,}, not {balance}.",
     )
-    require(
-        max_repeat is None or (isinstance(max_repeat, int) and max_repeat > 0),
-        "--max-repeat must be 1 or more.",
-    )
+    require(max_repeat is None or (isinstance(max_repeat, int) and max_repeat > 0), "--max-repeat must be 1 or more.")
     opened, reporter = Store.open(store), Reporter(progress)
     source, images = opened.iteration(iteration), Images(opened)
     classes = opened.classes(source.classes)
@@ -84,7 +83,7 @@ def query(
         sql = script.candidates(predicate, source.images, images.count)
         with explained("The predicate"):
             if predicate is not None:
-                check_predicate(views, predicate, "pool")
+                check_predicate(views, predicate, "pool", source)
             db.execute(sql)
         count = db.execute("SELECT sum(n) FROM histogram").fetchall()[0][0]
         if not count:
@@ -106,8 +105,11 @@ def query(
             for text in summary.forced_balance(shares[table["candidates"].to_numpy() > 0]):
                 reporter.note(text)
 
-        manifest = None
-        if not dry_run:
+        manifest, thresholds = None, None
+        if dry_run:
+            table = preview.with_precision(db, images, table, predicate)
+            thresholds = preview.by_threshold(db, pool.size)
+        else:
             rows = db.sql(f"""
                 SELECT id, {views.class_list(source.classes)}[label_id + 1] AS label, conf, repeats, 1 AS weight
                 FROM (FROM selected ORDER BY id)""").to_arrow_reader(tables.FRAGMENT_ROWS)
@@ -134,6 +136,7 @@ def query(
         copies=pool.left_out["copy"],
         candidates=count,
         classes=table,
+        thresholds=thresholds,
         sql=sql,
         notes=reporter.notes,
         **totals,
@@ -142,8 +145,7 @@ def query(
 
 def _nothing_passed(db: Connection, predicate: str | None, iteration: int) -> str:
     found = db.execute(
-        "SELECT quantile_cont(conf, ?) FROM pool ANTI JOIN unselectable USING (id)",
-        [list(_QUANTILES.values())],
+        "SELECT quantile_cont(conf, ?) FROM pool ANTI JOIN unselectable USING (id)", [list(_QUANTILES.values())]
     ).fetchall()[0][0]
     quantiles = ", ".join(f"{name} {value:.3f}" for name, value in zip(_QUANTILES, found, strict=True))
     return (

@@ -112,7 +112,7 @@ class Registry:
             row = self._row(entry, known, content) | columns.values(entry.metadata)
             if content and (not known or known["hash"]):  # an image that was registered unread keeps its id
                 row |= {"id": next_id, "root": self._root.number, "path": entry.path, "blobs": self._blobs}
-                row |= dict.fromkeys(["human_label", "rejected", "corrected_at"])
+                row |= dict.fromkeys(["human_label", "rejected", "corrected_at", "near_copy_of"])
                 kept[next_id], next_id = entry.data, next_id + 1
                 rows += [known | {"split": GONE}] if known else []
             if row != known:

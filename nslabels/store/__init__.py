@@ -55,10 +55,7 @@ class Store:
         self.catalog.refresh()
         if self.exists:
             return
-        require(
-            not others,
-            f"{self.path} holds other files and no store. Name a new or empty folder with --store.",
-        )
+        require(not others, f"{self.path} holds other files and no store. Name a new or empty folder with --store.")
         header = Header(uuid=str(uuid.uuid4()), format=FORMAT, demo=demo)
         self.catalog.put(lambda: self.header if self.exists else header)
 
@@ -86,10 +83,7 @@ class Store:
         complete = {iteration.number: iteration for iteration in self.complete_iterations()}
         require(complete, "The pool has no complete iteration of labels yet. Run `nslabels infer` first.")
         number = max(complete) if number is None else number
-        require(
-            number in complete,
-            f"There is no complete iteration {number}. The store has: {listing(complete)}.",
-        )
+        require(number in complete, f"There is no complete iteration {number}. The store has: {listing(complete)}.")
         return complete[number]
 
     def promoted_model(self) -> Model | None:

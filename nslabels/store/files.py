@@ -14,7 +14,7 @@ from nslabels.pixels import content_hash
 from nslabels.pixels.unusable import Unusable, check_bytes
 from nslabels.store import tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images, prefixes
+from nslabels.store.images import Images
 from nslabels.store.records import Root
 
 BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
@@ -37,8 +37,7 @@ class Files:
 
     def __init__(self, images: Images) -> None:
         self._store = images.store
-        self._rows = images.by_id
-        self._prefixes = pa.array(["", *prefixes(images.store)])
+        self._images, self._rows = images, images.by_id
         self._blobs: dict[str, tables.ById] = {}
         self.whites = {root.number: root.whites for root in images.store.catalog.all(Root)}
 
@@ -54,7 +53,7 @@ class Files:
                 self._blobs[name] = tables.ById(lance.dataset(self._store.uri(name)))
             here = pc.equal(rows["blobs"], name).fill_null(False).to_numpy()
             data = pc.coalesce(data, self._blobs[name].take(np.where(here, ids, -1), ["data"])["data"])
-        path = pc.binary_join_element_wise(self._prefixes.take(rows["root"]), rows["path"], "")
+        path = self._images.full_paths(rows)
         return rows.drop_columns(["path", "blobs"]).append_column("path", path).append_column("data", data)
 
 

@@ -21,6 +21,7 @@ RETIRED = "retired"  # the user has taken it out of the pool
 GONE = "gone"  # its file has changed or is no longer there
 
 TO_LABEL = "split IN ('unlabeled', 'val')"
+SCORABLE = "true_label IS NOT NULL AND excluded IS NULL"
 TRAINABLE = "split = 'labeled' AND excluded IS NULL"
 
 # Users' metadata columns follow these.
@@ -41,7 +42,8 @@ SCHEMA = pa.schema(
         "human_label": pa.string(),
         "rejected": pa.bool_(),
         "corrected_at": pa.timestamp("us"),
-        "excluded": pa.string(),  # why it is not used: 'rejected', 'leak', 'group', 'retired' or 'copy'
+        "near_copy_of": pa.int64(),  # the held-out image that `infer --embeddings` found it to be
+        "excluded": pa.string(),  # why it is not used: 'rejected', 'leak', 'near-copy', 'group', 'retired' or 'copy'
         "selectable": pa.bool_(),  # in the pool and not excluded: all that `query` needs to read
     }
 )
@@ -82,6 +84,17 @@ class Images:
 
     def ids(self, where: str) -> tables.Ids:
         return np.empty(0, np.int64) if self.stored is None else tables.ids(self.stored, where)
+
+    def paths(self, ids: tables.Ids) -> pa.ChunkedArray:
+        """As users see them."""
+        return self.full_paths(self.by_id.take(ids, ["root", "path"]))
+
+    def full_paths(self, rows: pa.Table) -> pa.ChunkedArray:
+        return pc.binary_join_element_wise(self._prefixes.take(rows["root"]), rows["path"], "")
+
+    @cached_property
+    def _prefixes(self) -> pa.Array:
+        return pa.array(["", *prefixes(self.store)])
 
     def class_counts(self) -> Counter[str]:
         """How many labelled images each class has to train on."""

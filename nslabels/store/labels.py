@@ -24,6 +24,7 @@ SCHEMA = pa.schema(
         "entropy": pa.float32(),
         "top_ids": pa.list_(pa.int32()),
         "top_probs": pa.list_(pa.float32()),
+        "distance": pa.float32(),
         "prev_label_id": pa.int32(),  # in the previous iteration's class list
         "prev_conf": pa.float32(),
         "flips": pa.int32(),
@@ -44,6 +45,7 @@ class SoftLabels:
     top_probs: NDArray[np.float32]  # (n, k)
     margin: NDArray[np.float32]  # (n,), these two from the whole distribution
     entropy: NDArray[np.float32]
+    distance: NDArray[np.float32] | None = None  # (n,), to the nearest labelled image
 
 
 def open_labels(store: Store, iteration: Iteration) -> tables.Table:
@@ -109,16 +111,19 @@ class LabelWriter:
             self._waiting.append(labels)
             self._bytes += labels.top_ids.nbytes + labels.top_probs.nbytes + 32 * len(labels.ids)
 
-    def commit(self) -> None:
-        if not self._waiting:
-            return
+    def claim(self) -> Iteration:
+        """Record the iteration, as unfinished, if it is new."""
         if not self.iteration.number:
             catalog = self._store.catalog
             self._store.keep_classes(self._classes)
             tables.pin(Images(self._store, self.iteration.images_version).table)
             self.iteration = catalog.put(lambda: replace(self.iteration, number=catalog.next_number(Iteration)))
-        self._table = tables.append(self._store.uri(self.iteration.table), self._rows(), self._table)
-        self._waiting, self._bytes, self._since = [], 0, time.monotonic()
+        return self.iteration
+
+    def commit(self) -> None:
+        if self._waiting:
+            self._table = tables.append(self._store.uri(self.claim().table), self._rows(), self._table)
+            self._waiting, self._bytes, self._since = [], 0, time.monotonic()
 
     def finish(self) -> Iteration:
         """Commit the rest, and only then make the iteration visible to queries."""
@@ -136,13 +141,14 @@ class LabelWriter:
         return self._store.catalog.put(lambda: complete)
 
     def _rows(self) -> pa.Table:
-        ids, top_ids, top_probs, margin, entropy = (
-            np.concatenate([getattr(labels, name) for labels in self._waiting])
-            for name in SoftLabels.__dataclass_fields__
-        )
-        lists = tables.list_column(top_ids), tables.list_column(top_probs)
-        history = self._history(ids, top_ids[:, 0])
-        return pa.table([ids, top_ids[:, 0], top_probs[:, 0], margin, entropy, *lists, *history], schema=SCHEMA)
+        def joined(name: str) -> NDArray[Any]:
+            return np.concatenate([getattr(labels, name) for labels in self._waiting])
+
+        ids, top_ids, top_probs = joined("ids"), joined("top_ids"), joined("top_probs")
+        columns = [ids, top_ids[:, 0], top_probs[:, 0], joined("margin"), joined("entropy")]
+        columns += [tables.list_column(top_ids), tables.list_column(top_probs)]
+        distance = pa.nulls(len(ids), pa.float32()) if self._waiting[0].distance is None else joined("distance")
+        return pa.table([*columns, distance, *self._history(ids, top_ids[:, 0])], schema=SCHEMA)
 
     def _history(self, ids: tables.Ids, label_ids: NDArray[np.int32]) -> list[pa.Array]:
         if self._previous is None:

@@ -20,13 +20,7 @@ from nslabels.store.records import Manifest
 
 DEFAULT_PATH = "manifest.lance"
 SCHEMA = pa.schema(
-    {
-        "id": pa.int64(),
-        "label": pa.string(),
-        "conf": pa.float32(),
-        "repeats": pa.int64(),
-        "weight": pa.float32(),
-    }
+    {"id": pa.int64(), "label": pa.string(), "conf": pa.float32(), "repeats": pa.int64(), "weight": pa.float32()}
 )
 _MARK = b"nslabels"
 

@@ -79,6 +79,8 @@ class Iteration(Numbered):
     top_k: int
     previous: int | None  # the iteration that prev_label, prev_conf and flips look back on
     images_version: int
+    embeddings: bool = False
+    distances: bool = False  # it has embeddings, and there were labelled images to measure from
     version: int | None = None  # of its table, once complete
     images: int = 0
     id_digest: str = ""

@@ -18,7 +18,7 @@ WITH everything AS NOT MATERIALIZED (
     SELECT *, false AS _written FROM (FROM stored ANTI JOIN written USING (id))
     UNION ALL BY NAME SELECT *, true AS _written FROM written
 ), marked AS NOT MATERIALIZED (
-    SELECT id, hash, split, true_label, human_label, rejected, corrected_at, excluded, _written, grouped,
+    SELECT id, hash, split, true_label, human_label, rejected, corrected_at, near_copy_of, excluded, _written, grouped,
            _written OR grouped OR excluded = 'group' AS affected
     FROM (SELECT {in_held_out_group} AS grouped, {ours} FROM everything)
 ), touched AS (
@@ -28,6 +28,7 @@ WITH everything AS NOT MATERIALIZED (
 ), contents AS (
     SELECT hash, bool_or(split IN ('val', 'test')) AS held_out, bool_or(split = 'labeled') AS labeled,
            bool_or(split = 'retired') AS retired, bool_or(grouped AND split <> 'gone') AS grouped,
+           bool_or(near_copy_of IS NOT NULL) AS near_copy,
            min(id) FILTER (split = 'unlabeled') AS first_in_pool, max(corrected_at) AS corrected_at,
            arg_max_null(human_label, corrected_at) AS human_label, arg_max(rejected, corrected_at) AS rejected
     FROM related WHERE hash IS NOT NULL GROUP BY hash
@@ -39,6 +40,7 @@ WITH everything AS NOT MATERIALIZED (
                 WHEN new_rejected THEN 'rejected'
                 WHEN split IN ('val', 'test') THEN NULL
                 WHEN held_out OR (labeled AND split = 'unlabeled') THEN 'leak'
+                WHEN split = 'unlabeled' AND near_copy THEN 'near-copy'
                 WHEN r.grouped OR c.grouped THEN 'group'
                 WHEN split = 'labeled' THEN NULL
                 WHEN retired THEN 'retired'

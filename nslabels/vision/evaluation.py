@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
 
-from nslabels import intervals
+from nslabels.comparison import Comparison, compare, proportion
 from nslabels.errors import listing, require
+from nslabels.inline import Inline
 from nslabels.progress import Callback, Reporter
-from nslabels.store import Location, Store, failures, lineage
+from nslabels.store import Location, Store, answers, failures, lineage
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images
+from nslabels.store.images import SCORABLE, Images
 from nslabels.store.labels import translation
 from nslabels.store.records import Model
 from nslabels.store.tables import Ids
@@ -32,20 +32,7 @@ class Score:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """`model` against `baseline`, image by image."""
-
-    baseline: str
-    model: str
-    difference: float
-    interval: tuple[float, float]  # 95%
-    fixed: int  # images that only `model` gets right
-    broke: int
-    verdict: Literal["better", "worse", "not proven"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Evaluation(Inline):
     split: str
     images: int
     trained_on: int  # left out, because one of the models or an ancestor trained on them
@@ -53,6 +40,12 @@ class Evaluation:
     models: list[Score]
     comparisons: list[Comparison]  # each model after the first, against the first
     notes: list[str]
+
+
+class HeldOut(NamedTuple):
+    ids: Ids
+    truth: NDArray[np.object_]
+    trained_on: int  # how many more the split has
 
 
 def eval(
@@ -80,7 +73,7 @@ def eval(
     resolved, images = pick_precision(precision, chosen), Images(opened)
     classifiers = [zoo.load(opened, name) for name in models or [None]]
     records = [record for classifier in classifiers if (record := zoo.record_of(opened, classifier))]
-    ids, truth, seen = held_out(images, split, records)
+    ids, truth, seen = rows = held_out(images, split, records)
     require(
         len(ids),
         f"The models trained on all {seen:,} {split} images. Add others with `nslabels add FOLDER --as {split}`."
@@ -94,7 +87,8 @@ def eval(
 
     correct, failed = [], set[Failure]()
     for classifier in classifiers:
-        right, problems = check(classifier, images, ids, truth, chosen, resolved, reporter, batch_size)
+        predictor = Predictor(classifier, chosen, resolved, reporter, batch_size=batch_size)
+        right, problems = check(classifier, predictor, images, split, rows, reporter)
         correct.append(right)
         failed.update(problems)
     usable = ~np.isin(ids, np.array([failure.id for failure in failed]))
@@ -112,41 +106,37 @@ def eval(
         trained_on=seen,
         failed=len(failed),
         models=[_score(classifier, right, truth) for classifier, right in named],
-        comparisons=[_compare(classifiers[0].name, correct[0], other.name, right) for other, right in named[1:]],
+        comparisons=[compare(classifiers[0].name, correct[0], other.name, right) for other, right in named[1:]],
         notes=reporter.notes,
     )
 
 
-def held_out(images: Images, split: str, models: Sequence[Model]) -> tuple[Ids, NDArray[np.object_], int]:
-    """The ids and true labels of a split's images that `models` never learnt from, and how many others it has."""
-    rows = images.read(["true_label"], f"split = '{split}' AND true_label IS NOT NULL AND excluded IS NULL")
+def held_out(images: Images, split: str, models: Sequence[Model]) -> HeldOut:
+    """A split's images that `models` never learnt from."""
+    rows = images.read(["true_label"], f"split = '{split}' AND {SCORABLE}")
     ids = rows["id"].to_numpy()
     seen = lineage.trained_on(images, list(models), ids) if models and len(ids) else np.zeros(len(ids), bool)
-    return ids[~seen], np.array(rows["true_label"].to_pylist(), object)[~seen], int(seen.sum())
+    return HeldOut(ids[~seen], np.array(rows["true_label"].to_pylist(), object)[~seen], int(seen.sum()))
 
 
 def check(
-    classifier: zoo.Classifier,
-    images: Images,
-    ids: Ids,
-    truth: NDArray[np.object_],
-    device: torch.device,
-    precision: str,
-    reporter: Reporter,
-    batch_size: int | None = None,
+    classifier: zoo.Classifier, predictor: Predictor, images: Images, split: str, rows: HeldOut, reporter: Reporter
 ) -> tuple[NDArray[np.bool_], list[Failure]]:
-    """Which of `ids` the classifier gets right, and which could not be read."""
-    predictor = Predictor(classifier, device, precision, reporter, batch_size=batch_size)
-    expected, right = translation(list(truth), classifier.classes), np.zeros(len(ids), bool)
+    """Which of `rows` the classifier gets right, and which could not be read. Its answers are kept for the report."""
+    label_ids, confs = np.full(len(rows.ids), -1), np.zeros(len(rows.ids), np.float32)
     failed, done, task = list[Failure](), 0, f"Evaluating {classifier.name}"
-    reporter.advance(task, 0, len(ids))
-    for labels, problems in predictor.predict(images, ids, top_k=1):
-        rows = np.searchsorted(ids, labels.ids)
-        right[rows] = labels.top_ids[:, 0] == expected[rows]
-        failed += problems
-        done += len(rows) + len(problems)
-        reporter.advance(task, done, len(ids))
-    return right, failed
+    reporter.advance(task, 0, len(rows.ids))
+    for prediction in predictor.predict(images, rows.ids, top_k=1):
+        places = np.searchsorted(rows.ids, prediction.labels.ids)
+        label_ids[places], confs[places] = prediction.labels.top_ids[:, 0], prediction.labels.top_probs[:, 0]
+        failed += prediction.failures
+        done += len(places) + len(prediction.failures)
+        reporter.advance(task, done, len(rows.ids))
+    answered, said = label_ids >= 0, np.array(classifier.classes, object)[label_ids]
+    if answered.any():
+        table = pa.table([rows.ids, said, confs], schema=answers.SCHEMA).filter(answered)
+        answers.keep(images.store, classifier.digest(), split, table)
+    return answered & (said == rows.truth), failed
 
 
 def _check_classes(classifier: zoo.Classifier, truth: NDArray[np.object_], split: str, reporter: Reporter) -> None:
@@ -169,20 +159,6 @@ def _score(classifier: zoo.Classifier, right: NDArray[np.bool_], truth: NDArray[
     return Score(
         name=classifier.name,
         accuracy=float(right.mean()),
-        interval=intervals.proportion(int(right.sum()), len(right)),
+        interval=proportion(int(right.sum()), len(right)),
         classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
-    )
-
-
-def _compare(baseline: str, before: NDArray[np.bool_], model: str, after: NDArray[np.bool_]) -> Comparison:
-    fixed, broke = int((after & ~before).sum()), int((before & ~after).sum())
-    low, high = intervals.paired_difference(fixed, broke, len(before))
-    return Comparison(
-        baseline=baseline,
-        model=model,
-        difference=(fixed - broke) / len(before),
-        interval=(low, high),
-        fixed=fixed,
-        broke=broke,
-        verdict="better" if low > 0 else "worse" if high < 0 else "not proven",
     )

@@ -11,11 +11,13 @@ from nslabels.progress import Callback, Reporter
 from nslabels.sources.adding import Added, add
 from nslabels.sources.unread import read_unread
 from nslabels.store import Location, Store, failures, tables
+from nslabels.store.embeddings import build_index
 from nslabels.store.failures import Failure
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import TOP_K, LabelWriter, plan_iteration
 from nslabels.store.records import Iteration
 from nslabels.vision import models
+from nslabels.vision.embedding import Embedder
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
 from nslabels.vision.prediction import Predictor
 
@@ -40,6 +42,7 @@ def infer(
     *,
     teacher: str | None = None,
     extend: bool = False,
+    embeddings: bool = False,
     top_k: int = TOP_K,
     precision: Precision = "auto",
     device: str | None = None,
@@ -56,6 +59,8 @@ def infer(
             format. Default: the newest promoted model.
         extend: Label only the images that the newest iteration lacks, into that iteration, with its teacher and
             settings. Manifests made from it stay as they are.
+        embeddings: Also keep the teacher's features. They give `similar`, each image's `distance` to the labelled
+            ones, and the near-copies of held-out images, which are kept out of training from then on.
         top_k: How many classes' probabilities to keep for each image.
         precision: `auto` is half precision where the hardware has it.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
@@ -71,7 +76,8 @@ def infer(
     extended = opened.iteration() if extend else None
     if extended:
         require(extended.teacher_digest, f"Iteration {extended.number} was imported. Import a fuller file instead.")
-        teacher, resolved = teacher or extended.teacher, extended.precision
+        require(extended.embeddings or not embeddings, "The newest iteration has no embeddings. Leave out --extend.")
+        teacher, resolved, embeddings = teacher or extended.teacher, extended.precision, extended.embeddings
     classifier = models.load(opened, teacher)
     digest = classifier.digest()
     require(
@@ -83,7 +89,9 @@ def infer(
         f"The teacher {classifier.name}",
         "Train a teacher on the labelled images with `nslabels train`, or use another --store.",
     )
-    predictor = Predictor(classifier, chosen, resolved, reporter, batch_size=batch_size, compile=compile)
+    predictor = Predictor(
+        classifier, chosen, resolved, reporter, batch_size=batch_size, compile=compile, features=embeddings
+    )
     added = None if source is None else add(source, store=store, progress=reporter)
     opened.catalog.refresh()
     read_unread(opened, None, reporter)
@@ -99,6 +107,8 @@ def infer(
         teacher_parameters=models.count_parameters(classifier.network),
         preprocessing=asdict(classifier.preprocessing),
         precision=resolved,
+        embeddings=embeddings,
+        distances=embeddings and bool(images.class_counts()),
         top_k=min(top_k, len(classifier.classes)),
     )
     writer = LabelWriter(opened, extended or _unfinished(opened, planned) or planned, classifier.classes)
@@ -124,7 +134,7 @@ def infer(
 def _unfinished(store: Store, planned: Iteration) -> Iteration | None:
     """The last iteration, if it is an unfinished run of the same job."""
     last = next(reversed(store.catalog.all(Iteration)), None)
-    job = ("teacher_digest", "precision", "top_k")
+    job = ("teacher_digest", "precision", "top_k", "embeddings", "distances")
     return last if last and not last.complete and all(getattr(last, n) == getattr(planned, n) for n in job) else None
 
 
@@ -137,18 +147,33 @@ def _label(
     done = len(ids) - len(remaining)
     if done and not writer.iteration.complete:
         reporter.note(f"Resuming iteration {writer.iteration.number} after {done:,} of {len(ids):,} images.")
+    embedder = Embedder(images, predictor, reporter) if writer.iteration.embeddings else None
     reporter.advance("Labelling", done, len(ids))
+
+    def commit() -> None:
+        if embedder:
+            embedder.commit(writer.claim())
+        failures.update(store, failed)
+        writer.commit()
+
     with closing(predictor.predict(images, remaining, writer.iteration.top_k)) as predictions:
-        for labels, problems in predictions:
-            writer.add(labels)
-            failed += problems
-            done += len(labels.ids) + len(problems)
-            if writer.due and not writer.empty:
-                failures.update(store, failed)
-                writer.commit()
+        for prediction in predictions:
+            writer.add(embedder.take(prediction) if embedder else prediction.labels)
+            failed += prediction.failures
+            done += len(prediction.labels.ids) + len(prediction.failures)
+            if (writer.due or (embedder and embedder.due)) and not writer.empty:
+                commit()
             reporter.advance("Labelling", done, len(ids))
     if writer.empty:
         raise failures.lost(failed)
+    commit()
+    if embedder:
+        build_index(store, writer.iteration)
+        if embedder.near_copies:
+            reporter.note(
+                f"{embedder.near_copies:,} pool images are near-copies of val or test images, and are kept out of "
+                "training from now on. `images.near_copy_of` pairs them."
+            )
 
     def tried(failure: Failure) -> bool:
         at = np.searchsorted(remaining, -1 if failure.id is None else failure.id)

@@ -4,11 +4,14 @@ import copy
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from nslabels.errors import NslabelsError, require
 from nslabels.progress import Reporter
@@ -19,16 +22,38 @@ from nslabels.store.tables import Ids
 from nslabels.vision.compiling import Compiled, Forward, count_flops, worth_compiling
 from nslabels.vision.hardware import DTYPES, autocast, tune
 from nslabels.vision.loading import Batch, Loader, in_parallel
-from nslabels.vision.models import Classifier
-from nslabels.vision.preprocessing import Normalize
+from nslabels.vision.models import Classifier, has_batch_norm
+from nslabels.vision.preprocessing import Normalize, luma
 
 # No batch spans two blocks of ids, so an image's batch does not depend on where a job began.
 BLOCK = 4096
 # Pixels in a batch. On a CPU the activations should stay in cache.
 _BATCH_PIXELS = {"cpu": 4 * 224**2, "mps": 64 * 224**2, "cuda": 256 * 224**2}
 _NEVER_COMPILE_BELOW = 500  # images
+_PATTERN_SIDE = 32
 
-Prediction = tuple[SoftLabels, list[Failure]]
+
+@dataclass(frozen=True)
+class Prediction:
+    """One batch. The tensors are on the device, have a unit vector for each label, and are empty unless asked for."""
+
+    labels: SoftLabels
+    failures: list[Failure]
+    features: torch.Tensor
+    patterns: torch.Tensor  # a grey thumbnail less its mean: the product of two is their correlation
+
+
+class WithFeatures(nn.Module):
+    """Gives each image's logits and then the features that they were made from, as one row."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network: Any = network
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        maps = self.network.forward_features(x)
+        parts = self.network.forward_head(maps), self.network.forward_head(maps, pre_logits=True).flatten(1)
+        return torch.cat([part.float() for part in parts], 1)
 
 
 class _FullPrecision(nn.Module):
@@ -56,19 +81,15 @@ class Predictor:
         *,
         batch_size: int | None = None,
         compile: bool | None = None,
+        features: bool = False,
     ) -> None:
         require(batch_size is None or batch_size > 0, "The batch size must be 1 or more.")
-        self._classifier, self._device, self._precision, self._reporter = (
-            classifier,
-            device,
-            precision,
-            reporter,
-        )
+        self._classifier, self._device, self._precision, self._reporter = (classifier, device, precision, reporter)
         fitting = _BATCH_PIXELS[device.type] / math.prod(classifier.preprocessing.size)
         self._batch_size = batch_size or min(
             2 ** max(0, int(math.log2(fitting))), 128 if device.type == "cpu" else 2048
         )
-        self._compile = compile
+        self._compile, self._features = compile, features
         tune(device)
         self._exact = self._prepared("fp32")
         self._fast: Forward = self._exact if precision == "fp32" else self._prepared(precision)
@@ -90,7 +111,10 @@ class Predictor:
     def _should_compile(self, count: int) -> bool:
         if self._compile is not None or count < _NEVER_COMPILE_BELOW:
             return bool(self._compile)
-        flops = count_flops(self._classifier.network, self._classifier.preprocessing.input_size)
+        network = self._classifier.network
+        if (self._device.type, self._precision) == ("cpu", "fp32") and not has_batch_norm(network):
+            return False  # it is all matrix products, which compiling does not speed up
+        flops = count_flops(network, self._classifier.preprocessing.input_size)
         return worth_compiling(self._device, flops * count, training=False)
 
     def _prepared(self, precision: str) -> nn.Module:
@@ -102,7 +126,9 @@ class Predictor:
                     module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
                 elif module is head and type(head) is nn.Linear:
                     network.set_submodule(name, _FullPrecision(head))
-        whole = nn.Sequential(Normalize(self._classifier.preprocessing), network)
+        whole = nn.Sequential(
+            Normalize(self._classifier.preprocessing), WithFeatures(network) if self._features else network
+        )
         return whole.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
     @torch.no_grad()
@@ -118,12 +144,20 @@ class Predictor:
                 f"{self._classifier.name} gives NaN or infinite outputs, even in fp32, for the image with id "
                 f"{broken[0]}. Its weights are damaged or its training diverged: use another model."
             )
-        probs = logits.softmax(1)
+        classes = len(self._classifier.classes)
+        probs = logits[:, :classes].softmax(1)
         top = probs.topk(max(top_k, 2))
         margin, entropy = top.values[:, 0] - top.values[:, 1], torch.special.entr(probs).sum(1)
         parts = (top.indices[:, :top_k].int(), top.values[:, :top_k], margin, entropy)
         labels = SoftLabels(batch.ids[batch.usable], *(part.cpu().numpy()[batch.usable] for part in parts))
-        return labels, batch.failures
+        if not self._features:
+            return Prediction(labels, batch.failures, torch.empty(0), torch.empty(0))
+        grey = functional.interpolate(luma(pixels), _PATTERN_SIDE, mode="bilinear", antialias=True).flatten(1)
+        # A nearly blank image has no pattern to speak of, and gets a short vector that matches nothing.
+        patterns = functional.normalize(grey - grey.mean(1, keepdim=True), eps=2.0 * _PATTERN_SIDE)
+        features = functional.normalize(logits[:, classes:])
+        usable = torch.from_numpy(batch.usable)
+        return Prediction(labels, batch.failures, features[usable], patterns[usable])
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
         count = len(pixels)

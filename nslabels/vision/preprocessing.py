@@ -28,10 +28,7 @@ class Preprocessing:
     def of(cls, network: nn.Module) -> "Preprocessing":
         config = timm.data.resolve_model_data_config(network)
         channels, interpolation = config["input_size"][0], config["interpolation"]
-        require(
-            channels in (1, 3),
-            f"The model takes {channels} channels; only RGB and grey models are supported.",
-        )
+        require(channels in (1, 3), f"The model takes {channels} channels; only RGB and grey models are supported.")
         require(
             interpolation in ("bilinear", "bicubic"),
             f"The model asks for {interpolation} resizing; only bilinear and bicubic are supported.",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from nslabels.comparison import Comparison
 from nslabels.errors import require
 from nslabels.progress import Callback, Notice, Progress, Reporter
 from nslabels.selection.querying import query
@@ -17,7 +18,7 @@ from nslabels.sources.entries import Entry, Source
 from nslabels.store import Location, Store
 from nslabels.store.images import Split
 from nslabels.trainer.training import train
-from nslabels.vision.evaluation import Comparison, eval
+from nslabels.vision.evaluation import eval
 from nslabels.vision.hardware import pick_device
 from nslabels.vision.inference import infer
 
@@ -45,11 +46,7 @@ class Demo:
 
 
 def demo(
-    *,
-    seed: int = 0,
-    device: str | None = None,
-    store: Location | None = None,
-    progress: Callback | None = None,
+    *, seed: int = 0, device: str | None = None, store: Location | None = None, progress: Callback | None = None
 ) -> Demo:
     """Teach a network digits from 30 labels, then self-train it on unlabelled ones, and test both.
 

@@ -1,0 +1,1 @@
+"""Views of the labels: drift, pictures, neighbours and the report. None needs torch."""

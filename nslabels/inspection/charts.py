@@ -1,0 +1,166 @@
+"""The report's charts, as inline SVG whose colours follow the page's light or dark theme."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+import numpy as np
+import pyarrow as pa
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from nslabels.comparison import proportion
+
+Arguments = ParamSpec("Arguments")
+
+# Stand-ins, which become the page's CSS variables.
+_INK, _GRID, _MAIN, _OTHER, _BAD = "#010101", "#020202", "#030303", "#040404", "#050505"
+_VARIABLES = {_INK: "--muted", _GRID: "--line", _MAIN: "--accent", _OTHER: "--other", _BAD: "--bad"}
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "nslabels",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.axisbelow": True,
+    "axes.edgecolor": _GRID,
+    "grid.color": _GRID,
+    "legend.frameon": False,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
+}
+_MOST_BARS, _MOST_FLOWS = 16, 12
+
+
+def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, Markup]:
+    @wraps(draw)
+    def svg(*arguments: Arguments.args, **options: Arguments.kwargs) -> Markup:
+        buffer = io.StringIO()
+        with matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(_STYLE)
+            figure = Figure((5.2, 3), layout="constrained")
+            axes = figure.subplots()
+            draw(axes, *arguments, **options)
+            if axes.get_legend_handles_labels()[0]:
+                figure.legend(loc="outside upper right", ncols=3, handlelength=1.2, borderaxespad=0)
+            figure.savefig(buffer, format="svg", transparent=True)
+        text = re.sub(r"(?s)\A.*?(?=<svg)|<metadata>.*?</metadata>|<style.*?</style>", "", buffer.getvalue())
+        text = re.sub(
+            r"(fill|stroke): (#0(\d)0\3[0]\3)", lambda found: f"{found[1]}: var({_VARIABLES[found[2]]})", text
+        )
+        return Markup(text)
+
+    return svg
+
+
+def _percent(axes: Axes, which: str) -> None:
+    getattr(axes, f"{which}axis").set_major_formatter(PercentFormatter(1, decimals=None))
+    axes.grid(axis="x" if which == "x" else "y")
+
+
+def _short(name: str, most: int = 20) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= most else name[: most - 1] + "…"
+
+
+def _column(table: pa.Table, name: str) -> np.ndarray:
+    return np.array(table[name].to_pylist(), float)
+
+
+@_chart
+def accuracy(axes: Axes, rounds: pa.Table) -> None:
+    x, y = np.arange(len(rounds)), _column(rounds, "accuracy")
+    axes.vlines(x, _column(rounds, "low"), _column(rounds, "high"), _OTHER, linewidth=2)
+    axes.plot(x, y, "o-", color=_MAIN, markersize=5 if len(x) < 30 else 2)
+    ticks = x[:: -(-len(x) // 6)]
+    axes.set_xticks(ticks, [_short(rounds["name"][int(tick)].as_py(), 12) for tick in ticks])
+    axes.set_xlim(-0.5, len(x) - 0.5)
+    _percent(axes, "y")
+
+
+@_chart
+def trend(axes: Axes, iterations: pa.Table) -> None:
+    x, size = _column(iterations, "iteration"), 5 if len(iterations) < 30 else 0
+    for name, label, colour in (
+        ("accuracy", "Right, where known", _MAIN),
+        ("conf", "Mean confidence", _OTHER),
+        ("flip_rate", "Flipped", _BAD),
+    ):
+        if iterations[name].null_count < len(iterations):
+            axes.plot(x, _column(iterations, name), "o-", color=colour, label=label, markersize=size, clip_on=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Iteration", ylim=(0, 1))
+    _percent(axes, "y")
+
+
+@_chart
+def confidences(axes: Axes, shares: dict[int, np.ndarray]) -> None:
+    """`shares` has one or two iterations, the newest last."""
+    colours = [_OTHER, _MAIN][-len(shares) :]
+    for index, ((number, values), colour) in enumerate(zip(shares.items(), colours, strict=True)):
+        width = 0.84 / len(values) / len(shares)
+        left = (np.arange(len(values)) + 0.08) / len(values) + index * width
+        axes.bar(left, values, width, align="edge", color=colour, label=f"Iteration {number}")
+    axes.set(xlabel="Confidence", xlim=(0, 1))
+    _percent(axes, "y")
+
+
+@_chart
+def reliability(axes: Axes, bins: pa.Table) -> None:
+    n, conf, hits = (bins[name].to_numpy() for name in ("n", "conf", "hits"))
+    low, high = np.array([proportion(*pair) for pair in zip(hits, n, strict=True)]).T
+    axes.plot([0, 1], [0, 1], "--", color=_INK, linewidth=0.8, label="Calibrated")
+    axes.vlines(conf, low, high, _OTHER, linewidth=2)
+    axes.plot(conf, hits / n, "o-", color=_MAIN, markersize=5, label="Accuracy", clip_on=False)
+    axes.set(xlabel="Confidence", xlim=(0, 1), ylim=(0, 1))
+    _percent(axes, "y")
+
+
+@_chart
+def balance(axes: Axes, classes: pa.Table) -> None:
+    counts = {"Pool": _column(classes, "pool"), "Manifest, with repeats": _column(classes, "samples")}
+    series = {name: values / values.sum() for name, values in counts.items() if values.any()}
+    places, few = np.arange(len(classes)), len(classes) <= _MOST_BARS
+    for index, ((name, shares), colour) in enumerate(zip(series.items(), (_OTHER, _MAIN), strict=False)):
+        if few:
+            height = 0.8 / len(series)
+            axes.barh(places - 0.4 + index * height, shares, height, align="edge", color=colour, label=name)
+        else:
+            axes.plot(places + 1, shares, color=colour, label=name, drawstyle="steps-mid", linewidth=1.2)
+    if few:
+        axes.set_yticks(places, [_short(name) for name in classes["label"].to_pylist()])
+        axes.set_ylim(len(classes) - 0.5, -0.5)
+    else:
+        axes.set(xlabel="Classes, from the commonest in the pool", ylim=(0, None))
+    _percent(axes, "x" if few else "y")
+
+
+@_chart
+def flows(axes: Axes, rows: pa.Table) -> None:
+    rows = rows.slice(0, _MOST_FLOWS)
+    fixed, broke, total = (_column(rows, name) for name in ("fixed", "broke", "images"))
+    places, left = np.arange(len(rows)), np.zeros(len(rows))
+    judged = (fixed + broke).any()
+    for values, label, colour in (
+        (fixed, "Fixed", _MAIN),
+        (broke, "Broke", _BAD),
+        (total - fixed - broke, "Other", _OTHER),
+    ):
+        if values.any():
+            axes.barh(places, values, 0.7, left, color=colour, label=label if judged else None)
+            left = left + values
+    axes.set_yticks(
+        places, [f"{_short(row['label_a'], 16)} → {_short(row['label_b'], 16)}" for row in rows.to_pylist()]
+    )
+    axes.set(xlabel="Images", ylim=(max(len(rows), 5) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.grid(axis="x")

@@ -1,0 +1,103 @@
+"""`report`: one HTML file that shows what the student was taught, and what came of it."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from nslabels.inline import framed
+from nslabels.inspection import charts, drifting, figures, judging, pages
+from nslabels.inspection.tiles import make_tiles
+from nslabels.overview import status
+from nslabels.progress import Callback, Reporter
+from nslabels.relations.session import connect
+from nslabels.relations.views import Views
+from nslabels.store import Location, Store, failures, manifests, tables
+from nslabels.store.images import Images
+from nslabels.store.labels import open_labels
+from nslabels.store.records import Iteration, Manifest
+
+_MOST_FAILURES = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    path: str | None
+    iteration: int
+    verdict: judging.Verdict | None
+    html: str
+
+    def _repr_html_(self) -> str:
+        return framed(self.html)
+
+
+def report(*, out: Location | None = None, store: Location | None = None, progress: Callback | None = None) -> Report:
+    """Make a page that needs no network: the verdict, charts, a gallery for each class, failures and lineage.
+
+    Args:
+        out: An .html file to write.
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+        progress: Called with each `Progress` and `Notice`.
+    """
+    opened, destination = Store.open(store), pages.check_destination(out, (".html",))
+    newest, images = opened.iteration(), Images(opened)
+    manifest = next(reversed(opened.catalog.all(Manifest)), None)
+    with connect() as db:
+        views = Views(db, images)
+        drifting.define_truth(views)
+        db.register("_unselectable", images.read([], "NOT selectable"))
+        if manifest:
+            db.register("_chosen", manifests.open_manifest(opened, manifest))
+        drawn = _charts(views, newest, manifest)
+        groups, without_gallery = figures.galleries(views, newest, manifest.number if manifest else None)
+
+    ids = np.unique(np.array([image for group in groups for strip in group.strips for image in strip.ids], np.int64))
+    tiles = make_tiles(images, ids, newest, 224 if len(ids) <= 1000 else 128, Reporter(progress))
+    verdict = judging.verdict(images)
+    html = pages.render(
+        "report.html",
+        opened,
+        tiles,
+        groups,
+        title="Label report",
+        made=datetime.now(UTC),
+        status=status(store=store),
+        newest=newest,
+        verdict=verdict,
+        without_gallery=without_gallery,
+        failures=failures.read(opened).slice(0, _MOST_FAILURES).to_pylist(),
+        **drawn,
+    )
+    if destination:
+        destination.write_text(html, encoding="utf-8")
+    return Report(path=str(destination) if destination else None, iteration=newest.number, verdict=verdict, html=html)
+
+
+def _charts(views: Views, newest: Iteration, manifest: Manifest | None) -> dict[str, Any]:
+    """Each chart, or None where the store has nothing to draw, and the figures in their captions."""
+    store = views.store
+    first = store.complete_iterations()[0]
+    selected_from = store.iteration(manifest.iteration) if manifest else newest
+    rounds, bins = judging.rounds(views.images), figures.reliability(views, newest)
+    change = None
+    if first != newest and _overlap(store, first, newest):
+        change = drifting.between(views, first, newest, with_tv=False)
+    shares = {iteration.number: figures.confidences(views, iteration) for iteration in (first, newest)}
+    return {
+        "accuracy_chart": charts.accuracy(rounds) if len(rounds) else None,
+        "trend_chart": charts.trend(drifting.trend(views).iterations) if first != newest else None,
+        "confidence_chart": charts.confidences(shares),
+        "reliability_chart": charts.reliability(bins) if len(bins) else None,
+        "calibration_error": figures.calibration_error(bins) if len(bins) else None,
+        "balance_chart": charts.balance(figures.balance(views, selected_from, bool(manifest))),
+        "manifest": manifest,
+        "flows_chart": charts.flows(change.flows) if change and change.flipped else None,
+        "change": change,
+    }
+
+
+def _overlap(store: Store, a: Iteration, b: Iteration) -> bool:
+    rows = tables.ById(open_labels(store, a))
+    batches = open_labels(store, b).to_batches(columns=["id"])
+    return any((rows.positions(batch["id"].to_numpy()) >= 0).any() for batch in batches)

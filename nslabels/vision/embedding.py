@@ -1,0 +1,86 @@
+"""What `infer --embeddings` makes of the teacher's features: distances, near-copies and a searchable table."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from nslabels.progress import Reporter
+from nslabels.store import embeddings
+from nslabels.store.images import TRAINABLE, Images
+from nslabels.store.labels import COMMIT_BYTES, SoftLabels
+from nslabels.store.records import Iteration
+from nslabels.store.revision import edit
+from nslabels.store.tables import Ids
+from nslabels.vision.prediction import Prediction, Predictor
+
+# A near-copy is among a held-out image's neighbours by features, and has its very pattern of light and dark.
+# Features alone would take any two patches of sea for copies.
+_NEIGHBOURS = 8
+_SAME_PATTERN = 0.98  # correlation
+
+
+class Embedder:
+    """Compares each labelled batch with the labelled and held-out images, whose features it holds."""
+
+    def __init__(self, images: Images, predictor: Predictor, reporter: Reporter) -> None:
+        self._store = images.store
+        self._ids: list[Ids] = []
+        self._vectors: list[np.ndarray] = []
+        self._bytes = 0
+        self._twins: dict[int, int] = {}
+        self.near_copies = 0
+        _, self._labeled, _ = self._describe(images, predictor, TRAINABLE, "labelled", reporter)
+        held_out = self._describe(images, predictor, "split IN ('val', 'test')", "held-out", reporter)
+        self._held_ids, self._held_features, self._held_patterns = held_out
+
+    @property
+    def due(self) -> bool:
+        return self._bytes > COMMIT_BYTES
+
+    def take(self, prediction: Prediction) -> SoftLabels:
+        """Keep a batch's features, and return its labels with their distances to the labelled set."""
+        labels, features = prediction.labels, prediction.features
+        self._keep(prediction)
+        if len(self._held_ids):
+            nearest = (features @ self._held_features.T).topk(min(_NEIGHBOURS, len(self._held_ids))).indices
+            match, which = (self._held_patterns[nearest] * prediction.patterns[:, None]).sum(2).max(1)
+            twins = self._held_ids[nearest.gather(1, which[:, None])[:, 0].cpu().numpy()]
+            same = (match >= _SAME_PATTERN).cpu().numpy() & ~np.isin(labels.ids, self._held_ids)
+            self._twins.update(zip(labels.ids[same].tolist(), twins[same].tolist(), strict=True))
+        if not len(self._labeled):
+            return labels
+        return replace(labels, distance=(1 - (features @ self._labeled.T).amax(1)).clamp(min=0).cpu().numpy())
+
+    def commit(self, iteration: Iteration) -> None:
+        """Call before the labels are committed, so that no labelled near-copy is ever selectable."""
+        if self._ids:
+            embeddings.append(self._store, iteration, np.concatenate(self._ids), np.concatenate(self._vectors))
+        if self._twins:
+            images, ids = Images(self._store), np.array(list(self._twins))
+            new = images.by_id.take(ids, ["selectable"])["selectable"].to_numpy()
+            if new.any():
+                edit(images, ids[new], near_copy_of=pa.array(self._twins.values()).filter(new))
+            self.near_copies += int(new.sum())
+        self._ids, self._vectors, self._bytes, self._twins = [], [], 0, {}
+
+    def _keep(self, prediction: Prediction) -> None:
+        self._ids.append(prediction.labels.ids)
+        self._vectors.append(prediction.features.cpu().numpy())
+        self._bytes += self._vectors[-1].nbytes
+
+    def _describe(
+        self, images: Images, predictor: Predictor, where: str, word: str, reporter: Reporter
+    ) -> tuple[Ids, Tensor, Tensor]:
+        ids, found, done = images.ids(where), [], 0
+        if not len(ids):
+            return ids, torch.empty(0), torch.empty(0)
+        for prediction in predictor.predict(images, ids, top_k=1):
+            found.append(prediction)
+            self._keep(prediction)
+            done += len(prediction.labels.ids) + len(prediction.failures)
+            reporter.advance(f"Embedding {word} images", done, len(ids))
+        features, patterns = torch.cat([p.features for p in found]), torch.cat([p.patterns for p in found])
+        return np.concatenate([p.labels.ids for p in found]), features, patterns

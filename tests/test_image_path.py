@@ -1,8 +1,10 @@
 import io
 import os
+import shutil
 import struct
 import sys
 import zlib
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -16,7 +18,7 @@ from PIL import ExifTags, Image, ImageCms
 from torch import from_numpy
 
 import nslabels
-from helpers import encoded, load_all, picture, rows, view, write
+from helpers import encoded, load_all, picture, rows, save_teacher, stored_probabilities, view, write
 from nslabels import pixels
 from nslabels.pixels import examine
 from nslabels.pixels.unusable import Unusable
@@ -191,3 +193,36 @@ def test_large_jpegs_agree_with_a_full_decode(size):
         Image.open(path)
     )
     assert np.abs(load_all(view(32))["a.jpg"] - theirs.permute(1, 2, 0).numpy()).mean() < 1
+
+
+def test_in_a_mixed_folder_each_file_gets_the_label_that_it_gets_alone():
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    kinds = {
+        "plain.jpg": lambda image: encoded(image, "JPEG"),
+        "large.jpg": lambda image: encoded(image.resize((800, 640)), "JPEG"),
+        "turned.jpg": lambda image: encoded(image, "JPEG", exif=turned),
+        "cmyk.jpg": lambda image: encoded(image.convert("CMYK"), "JPEG"),
+        "rgb.JPG": lambda image: encoded(image, "JPEG", keep_rgb=True),
+        "grey.jpg": lambda image: encoded(image.convert("L"), "JPEG"),
+        "png.jpg": lambda image: encoded(image.convert("RGBA")),
+        "deep.png": lambda image: imagecodecs.png_encode(np.asarray(image, np.uint16) * 16),
+        "deep.TIF": lambda image: tiff(np.asarray(image.convert("L"), np.uint16) * 257),
+        "a.heic": lambda _: Path(__file__).with_name("blotches.heic").read_bytes(),
+        **{f"a.{format}": partial(encoded, format=format) for format in ("webp", "tiff", "bmp", "gif", "avif")},
+        "bad-half.jpg": lambda image: encoded(image, "JPEG")[:700],
+        "bad-empty.png": lambda _: b"",
+        "bad-bands.tif": lambda _: tiff(np.ones((13, 8, 8), np.uint16), photometric="minisblack"),
+    }
+    for seed, (name, make) in enumerate(kinds.items()):
+        data = make(picture(seed, (40 + seed % 2, 30)))
+        write(f"mixed/{name}", data)
+        write(f"alone/{name}/{name}", data)
+    options = {"teacher": save_teacher("teacher", list("abcde")), "precision": "fp32"}
+    assert nslabels.infer("mixed", **options).added.failed == 3
+    together = dict(zip(*stored_probabilities(), strict=True))
+    assert len(together) == len(kinds) - 3
+    for path, probs in together.items():
+        shutil.rmtree("nslabels.db")
+        nslabels.infer(Path("alone", Path(path).name), **options)
+        assert np.allclose(stored_probabilities()[1][0], probs, atol=1e-3), path

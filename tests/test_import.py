@@ -79,6 +79,12 @@ def test_paths_match_however_they_are_spelt(spelling):
     assert imported(probs_csv(paths=list(map(spell, PATHS))), classes="classes.txt").images == 3
 
 
+def test_accents_match_in_either_form():
+    os.rename(PATHS[0], "pool/red/e\u0301.png")
+    nslabels.add("pool")
+    assert imported(probs_csv(paths=["pool/red/\u00e9.png", *PATHS[1:]]), classes="classes.txt").images == 3
+
+
 def test_paths_that_fit_two_folders_are_not_guessed():
     nslabels.add("pool")
     nslabels.add(make_folder("other", {"red": 2, "blue": 1}, seed=1))

@@ -49,6 +49,7 @@ SAVED = {
     "title and blank rows": 'Image\n"Field trip, 2026",,,\n\n' + CLEAN.replace("\n", "\n,,,,,,\n\n"),
     "header case": CLEAN.replace("path,label,id,site", " File Name ,LABEL,ID,Site"),
     "windows": CLEAN.replace("my photos/", ".\\my photos\\").replace("true", "TRUE"),
+    "decomposed accents, typeset numbers": CLEAN.replace("é", "e\u0301").replace("-4", "\u2212\uff14"),
     "spaces": CLEAN.replace(",", ", ").replace("é, ", "é,"),
     "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "two files joined": CLEAN + CLEAN,
@@ -77,9 +78,11 @@ def test_typed_lists_give_the_same(form):
     assert rows(SELECT) == EXPECTED
 
 
-def test_a_comma_that_could_be_either_mark_stays_text():
-    assert "thousands or decimals" in add("path;label;n\nb.png;a;1,234\n").notes[0]
-    assert rows("SELECT n FROM images") == [("1,234",)]
+@pytest.mark.parametrize("cell", ["1,234", "1.234,5", "(4)", "n/a"])
+def test_a_number_in_doubt_keeps_its_column_text_and_says_so(cell):
+    notes = add(f"path;label;n;day\nb.png;a;{cell};31/01/2026\nmy photos/a 1.png;a;7;\n").notes
+    assert f"since {cell} is not plainly a number" in notes[0] and "won't sort by date" in notes[1]
+    assert rows("SELECT n FROM images") == [(cell,), ("7",)]
 
 
 def test_paths_start_from_the_list_the_working_folder_or_the_root():
@@ -117,6 +120,7 @@ def test_missing_files_can_be_recorded_instead():
         (CLEAN + ",NA\n", "line 5: path is empty"),
         (CLEAN + "b.png,NA,1,B,4,5,6,true\n", "line 5: 8 cells under 7 headers"),
         (CLEAN + '"b.png,NA\n', "line 5: can't be read as CSV"),
+        ('path,label\nb.png,"a\nb"\n', "line 2: label .* has a line break"),
         ("b.png,NA\n", "needs a header row"),
         ("", "needs a header row"),
         ("path,label\n", "has no rows"),

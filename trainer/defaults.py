@@ -107,7 +107,7 @@ def plan(
     } | ({} if aug else _NO_NOISE)
     defaults = {
         "ratio": 3.0 if survey.pseudo_labeled < 100 * survey.labeled else 7.0,
-        "lr": _learning_rate(network, pretrained),
+        "lr": _learning_rate(network, pretrained, batch),
         "weight_decay": 0.05,
         "ema_decay": max(0.0, 1 - 20 / steps),
         "noise": Noise(**{name: asked.get(name, value) for name, value in noise.items()}),
@@ -119,14 +119,14 @@ def plan(
     return Recipe(**{field.name: settings[field.name] for field in fields(Recipe)})
 
 
-def _learning_rate(network: nn.Module, pretrained: bool) -> float:
+def _learning_rate(network: nn.Module, pretrained: bool, batch: int) -> float:
     if not models.has_batch_norm(network):
         return 1e-4 if pretrained else 1e-3
     if not pretrained:
         return 4e-3
     # Behind batch norm only a step's size relative to the weights matters, and published weights vary tenfold.
     scale = np.median([weight.std().item() for weight in network.parameters() if weight.ndim == 4])
-    return float(f"{np.clip(scale / 100, 1e-4, 2e-3):.1g}")
+    return float(f"{np.clip(scale / 100, 1e-4, 2e-3) * min(1, batch / 64):.1g}")
 
 
 def views(network: nn.Module, size: int, survey: Survey) -> tuple[Preprocessing, Preprocessing]:

@@ -22,6 +22,7 @@ RISKS = re.compile(f"'*(?:{_FORMULA}|{_REWRITTEN})")
 
 _WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
 _REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
+_LOCAL_DATE = rf"\d{{1,2}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{2,4}}.*|\d{{4}}[/.]\d{{1,2}}[/.]\d{{1,2}}.*"
 
 
 def guarded(cell: str, risks: re.Pattern[str]) -> str:
@@ -43,22 +44,39 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def typed(cells: pa.ChunkedArray, title: str, notes: list[str]) -> pa.ChunkedArray:
     """A column of text as numbers or booleans, if all of it is. Leading zeros keep it text."""
-
-    def all_match(pattern: str, column: pa.ChunkedArray = cells) -> bool:
-        return bool(pc.all(pc.match_substring_regex(column, f"^(?:{pattern})$")).as_py())
-
-    if all_match(_WHOLE):
-        return pc.utf8_ltrim(cells, "+").cast(pa.int64())
-    if all_match("(?i:true|false)"):
+    plain = _plain_digits(cells)
+    if _all(plain, _WHOLE):
+        return pc.utf8_ltrim(plain, "+").cast(pa.int64())
+    if _all(cells, "(?i:true|false)"):
         return pc.equal(pc.utf8_lower(cells), "true")
-    if all_match(_REAL):
-        return cells.cast(pa.float64())
-    if all_match(r"[-+]?[\d.,\s]+") and not all_match(r"[^,]*"):
-        dotted = pc.replace_substring(cells, ",", ".")
-        if all_match(_REAL, dotted) and all_match(r"[^.]*") and not all_match(r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}"):
-            return dotted.cast(pa.float64())
-        notes.append(f"{title} stays text: its commas could mark thousands or decimals. Write numbers like 1234.5.")
+    if _all(plain, _REAL):
+        return plain.cast(pa.float64())
+    dotted = pc.replace_substring(plain, ",", ".")
+    if _all(dotted, _REAL) and _all(plain, r"[^.]*") and not _all(plain, r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}"):
+        return dotted.cast(pa.float64())
+
+    if _all(plain, _LOCAL_DATE):
+        notes.append(f"{title} stays text, so it won't sort by date. Write dates like 2026-01-31.")
+    elif not _all(plain, r"\d+") and pc.mean(_matches(dotted, _REAL).cast(pa.int8()), min_count=0).as_py() >= 0.5:
+        odd = cells.filter(pc.invert(_matches(dotted, _REAL)))
+        example = odd[0] if len(odd) else cells.filter(pc.match_substring(cells, ","))[0]
+        notes.append(f"{title} stays text, since {example} is not plainly a number. Write numbers like -1234.5.")
     return cells
+
+
+def _matches(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _all(cells: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.all(_matches(cells, pattern)).as_py())
+
+
+def _plain_digits(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Full-width digits and the typographer's minus, as ASCII."""
+    if pc.all(pc.string_is_ascii(cells)).as_py():
+        return cells
+    return pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\N{MINUS SIGN}", "-")
 
 
 def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
@@ -67,8 +85,9 @@ def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
         with suppress(pa.ArrowException):
             return np.asarray(column.cast(pa.float64()).to_numpy(), np.float64)
         return np.full(len(column), np.nan)
+    column = _plain_digits(column)
     percent = pc.ends_with(column, "%").fill_null(False).to_numpy()
     bare = pc.replace_substring(pc.utf8_trim_whitespace(pc.utf8_rtrim(column, "%")), ",", ".")
-    numeric = pc.match_substring_regex(bare, r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$")
+    numeric = _matches(bare, r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
     values: NDArray[np.float64] = pc.if_else(numeric, bare, None).cast(pa.float64()).to_numpy()
     return np.where(percent, values / 100, values)

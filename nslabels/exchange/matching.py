@@ -36,7 +36,9 @@ class Matcher:
             UPDATE given SET path = written WHERE contains(written, '#') AND written IN (SELECT path FROM images);
             CREATE OR REPLACE VIEW matched AS
             SELECT g.*, i.id, i.split FROM given g LEFT JOIN images i ON g.path = i.path""")
-        if (unknown := self._count_unknown()) and self._images.count and self._follow_links():
+        if (unknown := self._count_unknown()) and self._images.count:
+            self._follow_links()
+            self._match_accents()
             unknown = self._count_unknown()
         return unknown
 
@@ -52,7 +54,7 @@ class Matcher:
     def _count_unknown(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM matched WHERE id IS NULL").fetchall()[0][0])
 
-    def _follow_links(self) -> bool:
+    def _follow_links(self) -> None:
         """The store spells a source's folder without links, and a table may spell it with them."""
         unknown = "SELECT DISTINCT parse_dirpath(path) FROM matched WHERE id IS NULL"
         real = cache(os.path.realpath)
@@ -62,4 +64,10 @@ class Matcher:
             self._db.execute("""
                 UPDATE given SET path = target || '/' || parse_filename(path) FROM _links
                 WHERE parse_dirpath(path) = folder AND line IN (SELECT line FROM matched WHERE id IS NULL)""")
-        return bool(linked)
+
+    def _match_accents(self) -> None:
+        """An accent may be one character in the table and two on disk."""
+        self._db.execute("""
+            UPDATE given SET path = i.path FROM (FROM images WHERE strlen(path) > length(path)) i
+            WHERE strlen(given.path) > length(given.path) AND nfc_normalize(given.path) = nfc_normalize(i.path)
+              AND line IN (SELECT line FROM matched WHERE id IS NULL)""")

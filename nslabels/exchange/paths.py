@@ -1,7 +1,10 @@
 """From the paths that a table gives to files, and to images in the store."""
 
 import os
+import unicodedata
+from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +16,7 @@ from nslabels.store.images import Images, prefixes
 
 COLUMN_NAMES = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image", "img")
 _SAMPLE = 1000
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 def absolute(written: pa.ChunkedArray, base: str) -> pa.ChunkedArray:
@@ -31,10 +35,18 @@ def common_folder(paths: pa.Array | pa.ChunkedArray) -> str:
     return os.path.join(os.path.commonpath([os.path.dirname(end) for end in ends.values()]), "")
 
 
+def on_disk(path: str) -> str | None:
+    """The file's path as the disk spells it, if it exists: macOS writes accents as separate marks."""
+    others = () if path.isascii() else (unicodedata.normalize(form, path) for form in _FORMS)
+    return next(filter(os.path.isfile, chain([path], others)), None)
+
+
 def base_on_disk(written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
     """What relative paths start from: `root`, else the table's folder, or the working one if the files are there."""
     sample = _sample(written)
-    return max(_bases(table, root), key=lambda base: sum(map(os.path.isfile, absolute(sample, base).to_pylist())))
+    return max(
+        _bases(table, root), key=lambda base: sum(bool(on_disk(path)) for path in absolute(sample, base).to_pylist())
+    )
 
 
 def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nslabels.errors import listing
 from nslabels.exchange import cells
 from nslabels.exchange.sheets import Sheet
-from nslabels.sources.entries import class_name
+from nslabels.sources.entries import CONTROL, class_name
 from nslabels.store import tables
 from nslabels.store.labels import rest_share, translation
 
@@ -46,6 +46,8 @@ def from_labels(sheet: Sheet, rows: pa.Table, label: str, conf: str, classes: li
     """With `numbered`, a label that is no class's name may be its position."""
     written = sheet.required_text(rows, label).combine_chunks().dictionary_encode()
     names = [class_name(name) for name in written.dictionary.to_pylist()]
+    garbled = np.array([bool(CONTROL.search(name)) for name in names])[written.indices.to_numpy()]
+    sheet.refuse(rows, garbled, "the label has a line break or another control character in it", "Remove it.")
     known = translation(names, classes)
     if numbered and (known < 0).all():
         known = translation(names, [str(number) for number in range(len(classes))])

@@ -1,5 +1,6 @@
 """What every kind of source hands to `add`."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from nslabels.errors import listing, require
 
+CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 LABEL_NAMES = ("label", "labels", "class", "class_name", "category")
 
 
@@ -62,6 +64,8 @@ class Reading:
         if value is None or value == "" or value != value:
             return None
         text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+        if CONTROL.search(text):
+            raise ValueError(f"label {text!r} has a line break or another control character in it")
         if self.classes and text not in self.classes:
             if not (text.isdecimal() and int(text) < len(self.classes)):
                 raise ValueError(f"label {text} is not one of the {len(self.classes):,} in --classes")

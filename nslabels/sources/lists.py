@@ -31,7 +31,9 @@ def read_list(path: Path, reading: Reading) -> Source:
 
     written = sheet.required_text(rows, sheet.key)
     files = paths.absolute(written, paths.base_on_disk(written, path, reading.root)).to_pylist()
-    missing = {row for row, file in enumerate(files) if not os.path.isfile(file)}
+    found = list(map(paths.on_disk, files))
+    missing = {row for row, file in enumerate(found) if file is None}
+    files = [spelt or file for spelt, file in zip(found, files, strict=True)]
     advice = "Paths are read from the list's own folder; name another with --root"
     if missing and (len(missing) == len(files) or not reading.skip_missing):
         problems = [(lines[row], f"no file {written[row]}") for row in sorted(missing)]
@@ -89,7 +91,7 @@ def _labels(sheet: Sheet, column: pa.ChunkedArray, lines: list[int], reading: Re
             unlabelled = value == "-1" and ("0" in distinct or reading.classes or len(distinct) == 1)
             classes[value] = None if unlabelled else reading.class_of(value)
         except ValueError as error:
-            raise sheet.error([(lines[values.index(value)], str(error))], "Mend one file or the other.") from None
+            raise sheet.error([(lines[values.index(value)], str(error))], "Mend the row.") from None
     require(
         not reading.needs_labels or any(classes.values()),
         f"No row of {sheet.path} has a label. Leave out --as to add its images to the pool.",

@@ -33,9 +33,10 @@ def main(
     model: str = "resnet18.a1_in1k",
     control: Annotated[bool, typer.Option(help="Also train for the student's steps on the labels alone.")] = False,
     seed: int = 0,
+    keep: Annotated[Path | None, typer.Option(help="A new folder in which to leave the store.")] = None,
 ) -> None:
     data = data.resolve()
-    with empty_folder():
+    with empty_folder(keep):
         split(data, labels, pool, tail, seed)
         for folder, role in (("train", "labeled"), ("val", "val"), ("test", "test"), ("pool", "unlabeled")):
             command("add", folder, "--as", role)

@@ -14,9 +14,12 @@ TEACHERS = ["resnet50.a1_in1k", "efficientnet_b0.ra_in1k", "vit_tiny_patch16_224
 
 
 @contextmanager
-def empty_folder() -> Iterator[None]:
+def empty_folder(keep: Path | None = None) -> Iterator[None]:
+    """Work in a temporary folder, or in a new one to `keep`."""
     os.environ.pop("NSLABELS_STORE", None)
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    if keep:
+        keep.mkdir()
+    with tempfile.TemporaryDirectory() as folder, chdir(keep or folder):
         yield
 
 

@@ -169,3 +169,26 @@ def test_bad_input_writes_nothing(files, options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.add("data", **options)
     assert snapshot() == before
+
+
+def test_a_renamed_held_out_file_never_joins_the_pool():
+    nslabels.add(make_folder("val", {"a": 2}), as_="val")
+    os.rename("val/a/00.png", "val/a/renamed.png")
+    assert "add them with --as" in nslabels.add("val").notes[-1]
+    assert names("excluded = 'leak'") == ["val/a/renamed.png"]
+
+
+def test_folders_whose_parent_has_moved_keep_their_ids_and_splits():
+    nslabels.add(make_folder("data/sets/val", {"a": 2}), as_="val")
+    nslabels.add(make_folder("data/pool", {"a": 3}, seed=1))
+    shutil.move("data", "new")
+    assert nslabels.add("new").added == 0
+    assert names("split = 'val'") == ["new/sets/val/a/00.png", "new/sets/val/a/01.png"]
+
+
+def test_a_copy_takes_over_from_a_deleted_folder():
+    nslabels.add(make_folder("pool", {"a": 3}))
+    nslabels.add(shutil.copytree("pool", "copy"))
+    shutil.rmtree("pool")
+    assert nslabels.add("copy").gone == 3
+    assert names("excluded IS NULL") == [f"copy/a/0{n}.png" for n in range(3)]

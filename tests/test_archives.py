@@ -93,3 +93,40 @@ def test_an_archive_that_was_cut_short_is_refused(name, length):
     with pytest.raises(NslabelsError, match="Can't read the archive"):
         nslabels.add(name)
     assert snapshot() == before
+
+
+@pytest.mark.parametrize("name", ["set/{}/0.tar", "set/{}-000.zip"])
+def test_archives_of_several_splits_are_not_all_taken_as_labelled(name):
+    for seed, split in enumerate(["train", "test"]):
+        Path(name.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        pack(name.format(split), {"a.png": png(seed), "a.cls": b"cat"})
+    with pytest.raises(NslabelsError, match="several splits"):
+        nslabels.add("set", as_="labeled")
+    assert nslabels.add("set", as_="labeled", split="train").added == 1
+
+
+def test_one_archive_for_each_class():
+    for seed, name in enumerate(["cat", "dog"]):
+        pack(f"set/{name}.zip", {f"{name}/day/0.png": png(seed), f"{name}/night/0.png": png(seed + 2)})
+    nslabels.add("set", as_="labeled")
+    assert rows("SELECT label, labeled FROM classes") == [("cat", 2), ("dog", 2)]
+
+
+def test_a_repacked_archive_drops_what_has_left_it():
+    nslabels.add(pack("t.zip", {"cat/0.png": png(0), "cat/1.png": png(1), "dog/junk.png": png(2)}), as_="labeled")
+    assert nslabels.add(pack("t.zip", {"cat/0.png": png(0), "dog/1.png": png(1)}), as_="labeled").gone == 2
+    assert rows("SELECT label, labeled FROM classes") == [("cat", 1), ("dog", 1)]
+
+
+def test_odd_members_are_images_or_failures():
+    members = {"a.png": png(0), "a.json": b'{"phash": 18446744073709551000}', "b.png": png(1), "b.cls": b"SIDECAR"}
+    write("a.zip", Path(pack("a.zip", members)).read_bytes().replace(b"SIDECAR", b"DAMAGED"))
+    assert nslabels.add("a.zip").failed == 1
+    assert rows("SELECT phash FROM images") == [("18446744073709551000",)]
+    with tarfile.open(pack("b.tar", {"a.png": png(2)}), "a") as tar:
+        for name, target in (("link.png", "a.png"), ("broken.png", "none.png")):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            tar.addfile(link)
+    result = nslabels.add("b.tar")
+    assert (result.added, result.failed) == (2, 1)

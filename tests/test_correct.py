@@ -31,6 +31,8 @@ def test_corrections_override_every_later_teacher_but_no_earlier_manifest(taught
 
     with pytest.raises(NslabelsError, match=r"been corrected since.*nslabels query"):
         nslabels.train("manifest.lance")
+    with pytest.raises(NslabelsError, match="been corrected since"):
+        nslabels.export("manifest.lance", "out.csv")
     assert len(nslabels.ManifestDataset("untouched.lance")) == 30
 
     nslabels.infer(teacher=save_teacher("other", CLASSES[::-1]))
@@ -60,7 +62,7 @@ def test_corrections_follow_content_through_copies_and_renames(taught):
 
 def test_a_true_label_can_be_corrected_and_survives_adding_again(taught):
     correct("train/red/00.png,blue,", "train/red/01.png,,true", "val/red/00.png,,true")
-    assert nslabels.add("train", as_="labeled").notes == []
+    assert "1 images keep the label that `correct` gave" in nslabels.add("train", as_="labeled").notes[0]
     assert rows("SELECT label, labeled FROM classes") == [("blue", 7), ("green", 6), ("red", 4)]
     assert nslabels.eval().images == 29
 

@@ -128,7 +128,7 @@ def test_a_stream_with_a_bad_third_row_gives_nine_images_and_one_failure(describ
     source = datasets.IterableDataset.from_generator(stream, features, {"labels": (0, 1) * 5})
     result = nslabels.add(source, as_="labeled")
     assert (result.added, result.failed) == (9, 1)
-    assert rows("SELECT true_label FROM images WHERE path LIKE '%#3'") == [("ant" if described else "1",)]
+    assert rows("SELECT true_label FROM images WHERE path LIKE '%#3-%'") == [("ant" if described else "1",)]
     assert nslabels.add(source).known == 9
 
 
@@ -140,3 +140,33 @@ def test_two_datasets_in_memory_are_two_sources():
         ("labeled", "ant"),
         ("val", "ant"),
     ]
+
+
+def test_a_class_label_column_does_not_beat_one_called_label():
+    source = dataset([0, 1]).rename_column("label", "site").add_column("label", ["x", "y"])
+    with pytest.raises(NslabelsError, match="site, label"):
+        nslabels.add(source, as_="labeled")
+
+
+def test_a_split_column_must_be_chosen_from():
+    dataset([0, 1, 1], split=["train", "test", "train"]).to_parquet("all.parquet")
+    with pytest.raises(NslabelsError, match="several splits"):
+        nslabels.add("all.parquet", as_="labeled")
+    nslabels.add("all.parquet", as_="labeled", split="train")
+    nslabels.add("all.parquet", as_="test", split="test")
+    assert rows("SELECT split FROM images ORDER BY path") == [("labeled",), ("test",), ("labeled",)]
+
+
+def test_val_follows_content_when_rows_shift():
+    held = []
+    for first in (0, 1):
+        dataset([0] * (10 - first), first).to_parquet("data.parquet")
+        nslabels.add("data.parquet", as_="labeled", val_fraction=0.2)
+        held.append(set(rows("SELECT hash FROM images WHERE split = 'val'")))
+    assert len(held[1]) == 2 and not held[0] & set(rows("SELECT hash FROM images WHERE split = 'labeled'"))
+
+
+def test_datasets_in_memory_that_start_alike_do_not_replace_each_other():
+    nslabels.add(dataset([0] * 70), as_="labeled")
+    nslabels.add(datasets.concatenate_datasets([dataset([0] * 65), dataset([1] * 5, 100)]))
+    assert rows("SELECT split, count(*) FROM images GROUP BY ALL ORDER BY 1") == [("labeled", 70), ("unlabeled", 5)]

@@ -19,24 +19,38 @@ CLAUSE = "distance <= (SELECT quantile_cont(distance, 0.95) FROM latest WHERE sp
 def timm_features(paths):
     network = timm.create_model("local-dir:nslabels.db/models/teacher", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    features = network(torch.stack([transform(Image.open(path)) for path in paths]))
-    return torch.nn.functional.normalize(features).numpy()
+    batch, stage = torch.stack([transform(Image.open(path)) for path in paths]), []
+    network.stages[1].register_forward_hook(lambda _, __, output: stage.append(output.mean((2, 3))))
+    return (torch.nn.functional.normalize(features).double().numpy() for features in (network(batch), stage[0]))
 
 
 def test_distances_and_neighbours_equal_a_plain_calculation(taught):
     nslabels.infer(embeddings=True, precision="fp32")
     assert rows("SELECT max(tv) < 1e-2 FROM drift(1, 2)") == [(True,)]
     paths, splits = zip(*rows("SELECT path, split FROM images ORDER BY id"), strict=True)
-    features = timm_features(paths)
+    features, middle = timm_features(paths)
     apart = 1 - features @ features.T
     ids, distances = zip(*rows("SELECT id, distance FROM latest"), strict=True)
-    assert np.allclose(distances, apart[list(ids)][:, np.array(splits) == "labeled"].min(1), atol=1e-5)
+    labeled = middle[np.array(splits) == "labeled"]
+    covariance, gaps = np.cov(labeled.T, bias=True), middle[list(ids), None] - labeled
+    inverse = np.linalg.inv(covariance + 0.03 * covariance.diagonal().mean() * np.eye(64))
+    assert np.allclose(distances, np.sqrt((gaps @ inverse * gaps).sum(2).min(1) / 64), rtol=0.01)
 
     write("outside.png", Path(paths[60]).read_bytes())
     for image, expected in [(60, slice(1, 6)), (paths[60], slice(1, 6)), ("outside.png", slice(5))]:
         found = nslabels.similar(image, limit=5).images
         nearest = np.sort(apart[60])[expected]
         assert np.allclose([found["distance"], apart[60][found["id"].to_numpy()]], nearest, atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["test_resnet", "test_efficientnet", "test_vit", "test_convnext", "dla46x_c"])
+def test_embeddings_change_no_label_whatever_the_architecture(architecture):
+    size = {} if architecture == "test_vit" else {"input_size": (3, 32, 32)}
+    nslabels.add(make_folder("train", {"x": 1, "y": 1}), as_="labeled")
+    teacher = save_teacher("teacher", ["x", "y"], architecture, **size)
+    nslabels.infer(make_folder("pool", {"x": 3}, seed=1), teacher=teacher, precision="fp32")
+    nslabels.infer(teacher=teacher, embeddings=True, precision="fp32")
+    assert rows("SELECT max(tv) < 1e-5, min(distance) > 0 FROM drift(1, 2) JOIN latest USING (id)") == [(True, True)]
 
 
 def test_foreign_images_can_be_seen_and_one_clause_removes_most(taught):

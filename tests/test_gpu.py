@@ -27,6 +27,7 @@ def test_awkward_jpegs_decode_as_on_the_cpu():
     write("pool/rgb.jpg", encoded(image, "JPEG", keep_rgb=True))
     write("pool/cmyk.jpg", encoded(image.convert("CMYK"), "JPEG"))
     write("pool/grey.jpg", encoded(image.convert("L"), "JPEG"))
+    write("pool/huge.jpg", encoded(picture(0, (6000, 4000)), "JPEG"))
     write("pool/other.png", image)
     nslabels.add("pool")
     on_cpu, on_gpu = load_all(view(64, crop_pct=0.9)), load_all(view(64, crop_pct=0.9), DEVICE)

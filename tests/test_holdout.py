@@ -43,7 +43,7 @@ def test_a_held_out_site_stays_out_of_manifests(pool_first):
     if pool_first:
         nslabels.add(pool)
     nslabels.add(listed("train.csv", labeled, 0), as_="labeled", val_fraction=0.25, group="site")
-    assert "1 pool images have no site" in nslabels.add(pool).notes[-1]
+    assert "1 pool or labelled images have no site" in nslabels.add(pool).notes[-1]
     ((held, count),) = rows("SELECT site, count(*) FROM images WHERE split = 'val' GROUP BY ALL")
     assert held in "BCD" and count == 6
 
@@ -77,3 +77,20 @@ def test_bad_options_write_nothing(options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.add(make_folder("train", {"a": 5}), **options)
     assert not Path("nslabels.db").exists()
+
+
+@pytest.mark.parametrize("group", ["site", None])
+def test_val_takes_nothing_from_a_test_group_and_respects_a_stored_grouping(group):
+    nslabels.add(listed("test.csv", [("a", "1.10")], 100), as_="test", group="site")
+    train = listed("train.csv", [("a", site) for site in ["1.10", "B", "C", "D", "E"] for _ in range(4)], 0)
+    nslabels.add(train, as_="labeled", val_fraction=0.2, group=group)
+    assert rows("SELECT count(*), count(DISTINCT site), min(site) > 'A' FROM images WHERE split = 'val'") == [
+        (4, 1, True)
+    ]
+    assert rows("SELECT DISTINCT site FROM images WHERE excluded = 'group'") == [("1.10",)]
+
+
+def test_copies_of_test_images_do_not_become_val():
+    nslabels.add(make_folder("test", {"a": 5}), as_="test")
+    nslabels.add(make_folder("train", {"a": 10}), as_="labeled", val_fraction=0.2)
+    assert rows("SELECT count(DISTINCT hash) FROM images WHERE split IN ('val', 'test')") == [(7,)]

@@ -58,6 +58,22 @@ def test_an_imported_teacher_teaches_a_student_and_drifts(taught):
     assert student.teacher == "clip" and student.val_accuracy > 0.9
 
 
+def test_a_prediction_beside_a_label_is_the_one_imported():
+    nslabels.add("pool")
+    imported(f"path,label,prediction,confidence\n{PATHS[0]},red,blue,0.9\n", classes="classes.txt")
+    assert rows("SELECT label FROM latest") == [("blue",)]
+
+
+def test_tables_that_are_no_predictions_are_refused():
+    nslabels.add("pool")
+    with pytest.raises(NslabelsError, match="only the label red"):
+        imported(GOOD)
+    for columns in ({"probs": [{"red": 1.0}]}, {"label": [["red"]], "conf": [1.0]}):
+        pq.write_table(pa.table({"path": PATHS[:1], **columns}), "p.parquet")
+        with pytest.raises(NslabelsError, match="needs a single value"):
+            nslabels.import_("p.parquet", classes="classes.txt")
+
+
 def test_a_low_confidence_never_teaches_another_class():
     nslabels.add("pool")
     imported(f"path,label,conf\n{PATHS[0]},1,10%\n{PATHS[1]},1,0\n", classes="classes.txt")
@@ -111,6 +127,7 @@ def test_missing_paths_are_added_unread_and_checked_for_leaks_before_training():
     ]
     assert nslabels.query().images == 3
     shutil.move("elsewhere", "pool")
+    assert nslabels.show().html.count("data:image/webp") == 3
     with pytest.raises(NslabelsError, match="1 of the manifest's images have been held out"):
         nslabels.train("manifest.lance", steps=1)
     assert nslabels.query().leaks == 1

@@ -134,3 +134,25 @@ def test_a_bad_list_names_the_cause_and_adds_nothing(text, message):
     with pytest.raises(NslabelsError, match=message):
         add(text)
     assert not any("nslabels.db" in path for path in snapshot())
+
+
+def test_a_blank_label_never_takes_a_folders_name():
+    nslabels.add("data")
+    add("path,label\nb.png,cat\nmy photos/a 1.png,\n")
+    assert rows("SELECT true_label FROM images WHERE split = 'labeled'") == [("cat",)]
+
+
+@pytest.mark.parametrize(
+    ("written", "classes"),
+    [("1 2 -1", ["1", "2", None]), ("0.0 1.0 -1.0", ["0", "1", None]), ("1 -1 1", ["1", "-1", "1"])],
+)
+def test_class_numbers(written, classes):
+    add("path,label\n" + "".join(f'"{file}",{label}\n' for file, label in zip(FILES, written.split(), strict=True)))
+    assert [label for (label,) in rows("SELECT true_label FROM images ORDER BY id")] == classes
+
+
+def test_a_list_of_labels_or_of_several_splits_is_refused():
+    with pytest.raises(NslabelsError, match=r"line 1: label .* is a list"):
+        add('{"path": "b.png", "label": ["red"]}', "data/list.jsonl")
+    with pytest.raises(NslabelsError, match="several splits"):
+        add("path,label,split\nb.png,a,fit\nmy photos/a 1.png,a,id_val\n")

@@ -154,6 +154,7 @@ def test_true_labels_of_the_pool_can_not_steer_a_selection(taught):
         ("true)) UNION ALL SELECT 0, 0, 1 FROM (SELECT 1 WHERE (true", {}, "syntax error"),
         ("true; DROP VIEW pool", {}, "predicate failed"),
         ("random() < 0.5", {}, "other rows each time"),
+        ("id IN (SELECT id FROM labels USING SAMPLE 2)", {}, "other rows each time"),
         ("label::INT > 0", {}, "Conversion Error"),
         ("id IN (SELECT 1 FROM read_csv('pool/red/00.png'))", {}, "disabled"),
         (None, {"balance": 0}, "--balance must be"),

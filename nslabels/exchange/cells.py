@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from nslabels.errors import require
+
 _FORMULA = r"[=+@\t\r-](?s:.*)"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*"
 # What a spreadsheet would turn into another number, a date or a time.
@@ -38,6 +40,7 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Any column of single values as text, with null for an empty cell."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
+    require(not pa.types.is_nested(column.type), f"A column holds {column.type} where each row needs a single value.")
     texts = column.cast(pa.string())
     return pc.if_else(pc.equal(texts, ""), None, texts)
 

@@ -10,7 +10,8 @@ from nslabels.errors import require
 from nslabels.exchange import cells, writing
 from nslabels.progress import Callback, Reporter
 from nslabels.relations.statement import RELATIONS, statement
-from nslabels.store import Location, Store, manifests
+from nslabels.selection.checking import refuse_stale
+from nslabels.store import Location, Store, manifests, tables
 
 Format = Literal["parquet", "csv", "hf"]
 _BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".csv": "csv"}
@@ -79,7 +80,8 @@ def export(
 
 def _query(store: Store, what: str, manifest: str | None) -> str:
     if manifest:
-        manifests.identify(store, manifest)
+        record = manifests.identify(store, manifest)
+        refuse_stale(store, record, tables.ids(manifests.open_manifest(store, record)))
         return "FROM manifest ORDER BY id"
     if what.isdecimal():
         return f"FROM labels WHERE iteration = {store.iteration(int(what)).number} ORDER BY id"

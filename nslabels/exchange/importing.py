@@ -16,6 +16,9 @@ from nslabels.store import Location, Store, tables
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import TOP_K, LabelWriter, SoftLabels, plan_iteration
 
+# Beside one of these, `label` is the truth.
+_PREDICTED = ("prediction", "predicted_label", "predicted_class", "predicted", "pred_label", "pred")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Imported:
@@ -57,7 +60,7 @@ def import_(
     opened, reporter = Store(store) if add_missing else Store.open(store), Reporter(progress)
     sheet, images = Sheet(file, paths.COLUMN_NAMES), Images(opened)
     probs = sheet.choose(None, ("probs", "probabilities"), "a rename")
-    label = sheet.choose(None, (*LABEL_NAMES, "prediction"), "a rename")
+    label = sheet.choose(None, _PREDICTED, "a rename") or sheet.choose(None, LABEL_NAMES, "a rename")
     conf = sheet.choose(None, ("conf", "confidence", "score", "probability"), "a rename")
     if probs and (classes is not None or not (label and conf)):
         require(classes, f"{sheet.path} has {probs}: name their classes, one on each line, with --classes FILE.")
@@ -115,6 +118,7 @@ def _labels_in(sheet: Sheet, column: str) -> list[str]:
     for rows in sheet.batches([column], 4):
         names.update(map(class_name, sheet.required_text(rows, column).unique().to_pylist()))
         check_classes(len(names), str(sheet.path))
+    require(len(names) > 1, f"{sheet.path} has only the label {listing(names)}. Name all the classes with --classes.")
     return sorted(names)
 
 

@@ -20,7 +20,7 @@ Columns = dict[str, Any]  # top_ids, top_probs, margin, entropy
 
 def from_probs(sheet: Sheet, rows: pa.Table, column: str, classes: int, top_k: int) -> Columns:
     lists = rows[column].combine_chunks()
-    if not hasattr(lists, "flatten") or pa.types.is_struct(lists.type):
+    if not hasattr(lists, "value_lengths"):
         lists = _split(cells.text(rows[column]).combine_chunks())
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     mend = "Give one probability for each line of --classes."

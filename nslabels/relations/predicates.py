@@ -17,7 +17,7 @@ def check_predicate(views: Views, predicate: str, relation: str, iteration: Iter
     # Parsing it alone proves that it is one expression, which can't reach outside its brackets.
     code = re.sub(r"'[^']*'", "''", str(duckdb.SQLExpression(predicate)))
     require(
-        not re.search(r"\b(random|gen_random_uuid|uuid(v\d)?)\"?\(", code),
+        not re.search(r"\b(random|gen_random_uuid|uuid(v\d)?)\"?\(|\b(USING |TABLE)SAMPLE\b", code),
         "A random predicate would give other rows each time. For a sample, use one like `hash(id) % 10 = 0`.",
     )
     if iteration and not iteration.distances:

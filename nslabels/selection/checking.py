@@ -14,8 +14,12 @@ from nslabels.store.records import Manifest
 def usable_rows(store: Store, manifest: Manifest, columns: list[str], reporter: Reporter) -> pa.Table:
     """The manifest's rows, unless some of its images have been held out or corrected since it was made."""
     rows = manifests.open_manifest(store, manifest).to_table(columns=columns)
-    ids = rows["id"].to_numpy()
-    read_unread(store, ids, reporter)
+    read_unread(store, rows["id"].to_numpy(), reporter)
+    refuse_stale(store, manifest, rows["id"].to_numpy())
+    return rows
+
+
+def refuse_stale(store: Store, manifest: Manifest, ids: tables.Ids) -> None:
     now, then = Images(store), Images(store, manifest.images_version)
     corrected = {*_corrections(now)} ^ {*_corrections(then)}
     for barred, what in (
@@ -28,7 +32,6 @@ def usable_rows(store: Store, manifest: Manifest, columns: list[str], reporter: 
             f"{count:,} of the manifest's images have been {what} since it was made. "
             f"Make it again: {manifests.redo_command(manifest)}",
         )
-    return rows
 
 
 def _corrections(images: Images) -> list[tuple[int, str]]:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nslabels.errors import listing, require
 from nslabels.exchange.sheets import read_classes
 from nslabels.progress import Callback, Reporter
@@ -14,13 +16,16 @@ from nslabels.sources.entries import Reading, Source
 from nslabels.sources.metadata import Columns
 from nslabels.sources.opening import open_source
 from nslabels.sources.registry import Registry
-from nslabels.store import Location, Store, failures
+from nslabels.store import Location, Store, failures, tables
 from nslabels.store.images import SCHEMA, SPLITS, WITH_LABELS, Images, Split
+from nslabels.store.records import Grouping
 
 _NOTES = {
     "moved": "{n:,} known images moved to {split}.",
     "relabeled": "{n:,} known images have a new true label.",
     "changed": "{n:,} files have changed since they were added, and each has a new id.",
+    "uncorrected": "{n:,} of the changed files had been corrected or rejected. That does not carry over to new bytes.",
+    "overridden": "{n:,} images keep the label that `correct` gave them, though this source gives another.",
     "gone": "{n:,} files are no longer there, and their ids are no longer used.",
     "elsewhere": "{n:,} known images stay in their own splits. Only --as moves an image.",
     "without_label": "{n:,} images have no label, so they can't serve as {split} examples.",
@@ -136,6 +141,9 @@ def register(
 ) -> Added:
     before = Images(store)
     column = None if group is None else _group_column(before, source, group)
+    if val_fraction and column is None:  # holding out across groups would bar all the rest of them
+        present = Columns(before.schema, source.metadata).names.values()
+        column = next((grouping.column for grouping in store.catalog.all(Grouping) if grouping.column in present), None)
     for text in source.notes:
         reporter.note(text)
     registry = Registry(store, source, split, reporter, keep_val=bool(val_fraction))
@@ -151,9 +159,14 @@ def register(
         if val_fraction:
             held_out = holdout.hold_out(store, registry.ids, val_fraction, column, before.count, reporter)
         if column:
-            holdout.keep_groups_apart(store, column, reporter)
+            holdout.keep_groups_apart(store, column)
         images = Images(store)
-        holdout.note_ungrouped(images, reporter)
+        holdout.note_groups(images, reporter)
+        if split is None and (leaks := _leaks_among(images, registry.ids[registry.ids >= before.count])):
+            reporter.note(
+                f"{leaks:,} new pool images have the content of labelled or held-out ones, and won't be selected. "
+                "If they are those images, moved, add them with --as."
+            )
         if split in WITH_LABELS:
             _note_overlaps(images, reporter)
     return Added(
@@ -177,6 +190,10 @@ def _group_column(images: Images, source: Source, group: str) -> str:
         + (f"There are: {listing(names)}." if names else "Add the images from a list that has one."),
     )
     return names[group.lower()]
+
+
+def _leaks_among(images: Images, ids: tables.Ids) -> int:
+    return int(np.isin(images.ids("excluded = 'leak'"), ids).sum()) if len(ids) else 0
 
 
 def _note_overlaps(images: Images, reporter: Reporter) -> None:

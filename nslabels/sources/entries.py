@@ -32,7 +32,7 @@ class Source:
     loose: bool  # otherwise the store keeps the bytes
     entries: Iterable[Entry]
     total: int | None  # None for a stream that does not say
-    partial: bool = False  # only some of what is at `location`, so an absent image has not gone
+    whole: tuple[str, ...] = ()  # the path prefixes under which these are all the entries, so an absent image has gone
     states_labels: bool = False  # they come from a column, rather than from folder names that may mean anything
     metadata: pa.Schema = field(default_factory=lambda: pa.schema([]))
     ignored: Counter[str] = field(default_factory=Counter)  # by extension

@@ -17,7 +17,7 @@ def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
         require(layout.is_image(path.name), f"{path} is not an image, a list of images, an archive or a dataset.")
         require(not reading.needs_labels, "A single file has no class. Add the folder that holds the class folders.")
         entry = layout.entry(path.name, None, False)
-        return Source(location=str(path.parent), loose=True, entries=[entry], total=1, partial=True)
+        return Source(location=str(path.parent), loose=True, entries=[entry], total=1)
 
     # Counting first gives the progress bar its total, and finds a wrong folder before anything is written.
     ignored, folders = Counter[str](), Counter[str | None]()
@@ -31,7 +31,7 @@ def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
         layout.require_classes(path, folders, "Add each of them on its own.")
     names = filter(layout.is_image, walk(path, skip))
     entries = (layout.entry(name, layout.first_folder(name), reading.needs_labels) for name in names)
-    return Source(location=str(path), loose=True, entries=entries, total=folders.total(), ignored=ignored)
+    return Source(location=str(path), loose=True, entries=entries, total=folders.total(), whole=("",), ignored=ignored)
 
 
 def walk(folder: Path, skip: Path, base: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from nslabels.errors import listing
 from nslabels.progress import Reporter
 from nslabels.store import Store, tables
-from nslabels.store.images import Images
+from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping
 from nslabels.store.revision import edit
 
@@ -33,7 +33,7 @@ def hold_out(
     # A unit moves whole: a group, or else the copies of one image.
     units = defaultdict[Hashable, Rows](list)
     for row in usable:
-        if row["split"] == "labeled" and row["excluded"] != "rejected":
+        if row["split"] == "labeled" and row["excluded"] in (None, "group"):
             units[row[group or "hash"]].append(row)
     units.pop(None, None)
     order = sorted(units.values(), key=lambda unit: (unit[0]["id"] < fresh_from, min(row["hash"] for row in unit)))
@@ -52,14 +52,19 @@ def hold_out(
             return -np.inf
         return sum(abs(held[c] - wanted[c]) - abs(held[c] + n - wanted[c]) for c, n in counts.items())
 
-    # New images of a group that is held out already must follow it.
-    following = [unit for unit in order if all(row["excluded"] in ("group", "leak") for row in unit)]
-    for unit in following:
-        move(unit)
+    # What belongs with val goes first: new images of its groups, and images that were in it under another id.
+    ours = {row[group] for row in usable if row["split"] == "val"} if group else set()
+    former = set(images.read(["hash"], "last_split = 'val'")["hash"].to_pylist())
+    free = []
     for unit in order:
-        if unit[0]["excluded"] is None and gain(unit) > 0:
+        if unit[0][group or "hash"] in ours or any(row["hash"] in former for row in unit):
             move(unit)
-    if not held.total() and order and gain(best := max(order, key=gain)) > -np.inf:
+        elif unit[0]["excluded"] is None:
+            free.append(unit)
+    for unit in free:
+        if gain(unit) > 0:
+            move(unit)
+    if not held.total() and free and gain(best := max(free, key=gain)) > -np.inf:
         move(best)
     if chosen:
         edit(images, np.array([row["id"] for row in chosen]), split="val")
@@ -69,22 +74,22 @@ def hold_out(
     return len(chosen)
 
 
-def keep_groups_apart(store: Store, column: str, reporter: Reporter) -> None:
+def keep_groups_apart(store: Store, column: str) -> None:
     """From now on, no image that shares this column's value with a val or test image is trained on."""
     if not store.catalog.find(Grouping, column):
         store.catalog.put(lambda: Grouping(column=column))
     edit(Images(store), np.empty(0, np.int64))
-    images = Images(store)
-    if kept := images.table.count_rows("excluded = 'group'"):
-        reporter.note(f"{kept:,} other images share a held-out {column}, and are kept out of training.")
 
 
-def note_ungrouped(images: Images, reporter: Reporter) -> None:
-    for grouping in images.store.catalog.all(Grouping):
-        if count := images.table.count_rows(f"selectable AND `{grouping.column}` IS NULL"):
+def note_groups(images: Images, reporter: Reporter) -> None:
+    columns = [grouping.column for grouping in images.store.catalog.all(Grouping)]
+    if columns and (kept := images.table.count_rows("excluded = 'group'")):
+        reporter.note(f"{kept:,} other images share a held-out {' or '.join(columns)}, and are kept out of training.")
+    for column in columns:
+        if count := images.table.count_rows(f"(selectable OR ({TRAINABLE})) AND `{column}` IS NULL"):
             reporter.note(
-                f"{count:,} pool images have no {grouping.column}, so those of a held-out one can't be kept out of "
-                "training. Add a list that gives it."
+                f"{count:,} pool or labelled images have no {column}, so those of a held-out one can't be kept out "
+                "of training. Add a list that gives it."
             )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.limits import check_classes
 from nslabels.pixels import content_hash
 from nslabels.sources.entries import LABEL_NAMES, Entry, Reading, Source, class_name
+from nslabels.sources.layout import choose_split
 from nslabels.sources.metadata import stored_type
 
 _BATCH = 64
@@ -23,7 +25,8 @@ def read_dataset(source: Any, reading: Reading) -> Source:
     reading.allow_only("a dataset", "split", "config", "streaming", "image_column", "label_column", "classes")
     title = str(source) if isinstance(source, str | Path) else "the dataset"
     with _loading(title, hub=isinstance(source, str)):
-        dataset, location = _load(source, reading)
+        dataset, location, is_split = _load(source, reading)
+        only = None if is_split else _row_split(dataset, reading, title)
         # Arrow batches give the bytes as they are stored; the library would decode them, and stop at a bad one.
         batches = iter(dataset.with_format("arrow").iter(_BATCH))
         first = next(batches, None)
@@ -36,7 +39,9 @@ def read_dataset(source: Any, reading: Reading) -> Source:
         raise NslabelsError(f"Found no column of images in {title}. Its columns: {listing(features)}.")
     named = [name for name in features if isinstance(features[name], datasets.ClassLabel)]
     usual = [name for name in features if name.lower() in (*LABEL_NAMES, "cls")]
-    label = _choose(features, reading.label_column, named or usual, "label")
+    # A text column that merely spells out a ClassLabel's names is no rival to it.
+    candidates = named if set(named) & set(usual) else named + usual
+    label = _choose(features, reading.label_column, candidates, "label")
     kinds = {field.name: stored_type(field.type) for field in first.schema if field.name != image}
     require(label is None or kinds.get(label), f"Column {label} does not hold one class for each row.")
     if reading.needs_labels:
@@ -52,25 +57,28 @@ def read_dataset(source: Any, reading: Reading) -> Source:
     extra = pa.schema({name: kind for name, kind in kinds.items() if kind and name != label})
     folder = source.parent if isinstance(source, Path) and source.is_file() else Path(title)
     rows = _rows(chain([first], batches), extra, [image, *filter(None, [label])], title)
-    # A dataset in memory has no name, so its first rows identify it.
-    location = location or f"dataset-{content_hash(repr(first.to_pydict()).encode())[:16]}"
+    entries = (_entry(number, row, features, image, label, folder, reading) for number, row in enumerate(rows))
+    if only is not None:
+        entries = (entry for entry in entries if entry.problem or str((entry.metadata or {})["split"]) == only)
+    if location is None:  # a dataset in memory has no name, so its content stands in for one
+        entries = (replace(entry, path=f"{entry.path}-{content_hash(entry.data or b'')[:8]}") for entry in entries)
     return Source(
-        location=f"{location}#",
+        location=f"{location or 'dataset'}#",
         loose=False,
-        entries=(_entry(number, row, features, image, label, folder, reading) for number, row in enumerate(rows)),
-        total=_length(dataset, reading.split),
-        partial=not isinstance(source, str | Path),
-        states_labels=True,
+        entries=entries,
+        total=None if only else _length(dataset, reading.split),
+        whole=("",) if location and not only else (),
+        states_labels=label is not None,
         metadata=pa.schema({field.name: pa.string() if field.name in named else field.type for field in extra}),
     )
 
 
-def _load(source: Any, reading: Reading) -> tuple[Any, str | None]:
-    """The dataset's one split, and the name that its rows' paths start with."""
+def _load(source: Any, reading: Reading) -> tuple[Any, str | None, bool]:
+    """The dataset, the name that its rows' paths start with, and whether it is the split that was asked for."""
     split, config, streaming = reading.split, reading.config, reading.streaming
     if isinstance(source, str):
         location = "/".join(filter(None, ["hf://datasets", source, config, split]))
-        return datasets.load_dataset(source, config, split=split, streaming=streaming), location
+        return datasets.load_dataset(source, config, split=split, streaming=streaming), location, True
     if not isinstance(source, Path):
         loaded, name = source, None
     elif source.is_file():
@@ -82,11 +90,24 @@ def _load(source: Any, reading: Reading) -> tuple[Any, str | None]:
         name = "/".join(filter(None, [str(source), config]))
     if not isinstance(loaded, dict):
         require(isinstance(loaded, datasets.Dataset | datasets.IterableDataset), f"Can't add a {type(loaded)}.")
-        require(split is None, "This is a single split: leave out --split. To say what the images are for, use --as.")
-        return loaded, name
-    split = split or (str(next(iter(loaded))) if len(loaded) == 1 else None)
+        return loaded, name, False
+    if len(loaded) == 1:
+        ((only, dataset),) = loaded.items()
+        return dataset, name and f"{name}/{only}", split == only and "split" not in (dataset.column_names or [])
     require(split in loaded, f"Choose one split with --split: {listing(loaded)}.")
-    return loaded[split], name and f"{name}/{split}"
+    return loaded[split], name and f"{name}/{split}", True
+
+
+def _row_split(dataset: Any, reading: Reading, title: str) -> str | None:
+    """The value of its column `split` to keep, for a dataset that has all its splits in one table."""
+    present: set[str] = set()
+    if "split" in (dataset.column_names or []) and (reading.split or reading.needs_labels):
+        feature = dataset.features["split"]
+        for batch in dataset.select_columns(["split"]).with_format("arrow").iter(10_000):
+            values = batch["split"].unique().drop_null().to_pylist()
+            present.update(feature.int2str(values) if isinstance(feature, datasets.ClassLabel) else map(str, values))
+    choose_split(title, sorted(present), reading.split, reading.needs_labels)
+    return reading.split
 
 
 def _length(dataset: Any, split: str | None) -> int | None:

@@ -10,7 +10,8 @@ from nslabels.pixels import EXTENSIONS
 from nslabels.sources.entries import Entry, class_name
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "pool", "labeled", "unlabeled"}
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing", "holdout"}
+SPLIT_NAMES |= {"pool", "labeled", "labelled", "unlabeled", "unlabelled"}
 HIDDEN = "(hidden)"
 
 
@@ -45,7 +46,19 @@ def require_images(where: object, count: int, ignored: Counter[str]) -> None:
 
 def looks_like_splits(names: Iterable[str]) -> bool:
     distinct = {name.lower() for name in names}
-    return len(distinct) > 1 and distinct <= _SPLITS
+    return 2 * len(distinct & SPLIT_NAMES) >= max(len(distinct), 3)
+
+
+def choose_split(where: object, present: list[str], asked: str | None, needs_labels: bool) -> None:
+    """Check the split `asked` for against the values `present` in a source's column `split`."""
+    require(
+        asked is not None or not needs_labels or len(present) < 2,
+        f"{where} has several splits in its column `split` ({listing(present)}). Choose one with --split.",
+    )
+    require(
+        asked is None or asked in present,
+        f"No row of {where} has {asked} in a column `split`. To say what the images are for, use --as.",
+    )
 
 
 def require_classes(where: object, folders: Iterable[str | None], how_to_choose: str) -> None:

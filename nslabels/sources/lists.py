@@ -1,6 +1,7 @@
 """Lists of image paths with labels and any other columns: CSV, TSV, JSON Lines or Parquet."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,7 @@ def read_list(path: Path, reading: Reading) -> Source:
         loose=True,
         entries=entries(),
         total=len(first),
-        partial=True,
-        states_labels=True,
+        states_labels=label is not None,
         metadata=extra.schema,
         notes=notes,
     )
@@ -66,30 +66,23 @@ def read_list(path: Path, reading: Reading) -> Source:
 
 def _one_split(sheet: Sheet, rows: pa.Table, reading: Reading) -> pa.Table:
     names = cells.text(rows["split"]) if "split" in sheet.columns else pa.array([], pa.string())
-    present = names.unique().drop_null().to_pylist()
-    if reading.split is None:
-        require(
-            not (reading.needs_labels and layout.looks_like_splits(present)),
-            f"{sheet.path} lists several splits ({listing(present)}). Choose one with --split.",
-        )
-        return rows
-    require(
-        reading.split in present,
-        f"No row of {sheet.path} has {reading.split} in a column `split`. To say what the images are for, use --as.",
-    )
-    return rows.filter(pc.equal(names, reading.split))
+    layout.choose_split(sheet.path, names.unique().drop_null().to_pylist(), reading.split, reading.needs_labels)
+    return rows if reading.split is None else rows.filter(pc.equal(names, reading.split))
 
 
 def _labels(sheet: Sheet, column: pa.ChunkedArray, lines: list[int], reading: Reading) -> list[str | None]:
-    require(metadata.stored_type(column.type) or column.null_count == len(column), "A row must have just one label.")
     values = cells.text(column).to_pylist()
-    distinct, classes = set(values), dict[str | None, str | None]()
+    distinct, classes = set(values) - {None}, dict[str | None, str | None]({None: None})
     check_classes(len(distinct), str(sheet.path))
+    # Class numbers come out of pandas as 1.0 when some are missing. Among them -1 means none, except beside +1 alone.
+    numbered = all(re.fullmatch(r"(-1|\d+)(\.0)?", value) for value in distinct)
+    signs = {value.removesuffix(".0") for value in distinct} == {"-1", "1"} and not reading.classes
     for value in distinct:
         try:
-            # Among class numbers, -1 means none. Beside +1 alone it is a class.
-            unlabelled = value == "-1" and ("0" in distinct or reading.classes or len(distinct) == 1)
-            classes[value] = None if unlabelled else reading.class_of(value)
+            if re.fullmatch(r"\[.*[\"',].*\]|\[\d*\]", value):
+                raise ValueError(f"label {value} is a list, and an image has one class")
+            name = value.removesuffix(".0") if numbered else value
+            classes[value] = None if name == "-1" and not signs else reading.class_of(name)
         except ValueError as error:
             raise sheet.error([(lines[values.index(value)], str(error))], "Mend the row.") from None
     require(

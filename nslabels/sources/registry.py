@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from nslabels.progress import Reporter
-from nslabels.relations.session import connect, define
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.inspection import Content, Row, inspect
+from nslabels.sources.known import mark_gone, missing, superseded, under
 from nslabels.sources.metadata import Columns
 from nslabels.sources.roots import raise_white, settle_root
 from nslabels.store import Store, failures, tables
 from nslabels.store.failures import Failure
 from nslabels.store.files import BLOBS
-from nslabels.store.images import GONE, WITH_LABELS, Images, Split, prefix, prefixes
-from nslabels.store.revision import conform, edit, revise
+from nslabels.store.images import GONE, WITH_LABELS, Images, Split, prefix
+from nslabels.store.revision import conform, revise
 from nslabels.threads import cores, map_ahead
 
 # Each chunk is one commit, so a long `add` that is stopped keeps its work.
@@ -68,27 +68,13 @@ class Registry:
             done += len(chunk)
         if done != total:
             self._reporter.advance(task, done, done)
-        if not self._source.partial:
-            self._forget_missing(before)
-
-    def _here(self, images: Images, select: str, other: pa.Table) -> pa.Table:
-        """Run a query over `other` and `here`: the current images under this source, however they were added."""
-        with connect() as db:
-            db.register("stored", images.table)
-            db.register("other", other)
-            path = f"{define(db, 'roots', prefixes(self._store))}[root] || path"
-            return db.sql(f"""
-                WITH here AS (
-                    SELECT id, {path} AS full_path FROM stored
-                    WHERE split <> '{GONE}' AND (blobs IS NULL) = {self._source.loose}
-                      AND starts_with({path}, {define(db, "prefix", [self._prefix])}[1])
-                ) {select}""").to_arrow_table()
+        self._forget_missing(before)
 
     def _known(self, images: Images, columns: Columns, chunk: list[Entry]) -> list[Row | None]:
         known: list[Row | None] = [None] * len(chunk)
         if images.count:
             paths = pa.table({"place": np.arange(len(chunk)), "full_path": [self._prefix + e.path for e in chunk]})
-            found = self._here(images, "SELECT id, place FROM here JOIN other USING (full_path)", paths)
+            found = under(images, self._root, "SELECT id, place FROM here JOIN other USING (full_path)", paths)
             rows = conform(images.by_id.take(found["id"].to_numpy(), images.schema.names), columns.schema)
             for place, row in zip(found["place"].to_pylist(), rows.to_pylist(), strict=True):
                 known[place] = row
@@ -114,7 +100,7 @@ class Registry:
                 row |= {"id": next_id, "root": self._root.number, "path": entry.path, "blobs": self._blobs}
                 row |= dict.fromkeys(["human_label", "rejected", "corrected_at", "near_copy_of"])
                 kept[next_id], next_id = entry.data, next_id + 1
-                rows += [known | {"split": GONE}] if known else []
+                rows += [known | {"split": GONE, "last_split": known["split"]}] if known else []
             if row != known:
                 rows.append(row)
             if content and content.facts.depth:
@@ -138,15 +124,16 @@ class Registry:
     def _row(self, entry: Entry, known: Row | None, content: Content | None) -> Row:
         """What an entry's row should say, but for its metadata and any new identity."""
         split, label = self._split or "unlabeled", entry.label
-        if known:
+        # A file that has been saved again keeps its place. A dataset's row with other bytes is just another image.
+        if known and (self._source.loose or content is None):
             if self._split is None or (self._keep_val and known["split"] == "val"):
                 split = known["split"]
-            # A folder's name is taken for a known image's class only when the user says that it is one.
-            stated = label is not None and (self._source.states_labels or self._split in WITH_LABELS)
-            if content is None and known["human_label"] and split in WITH_LABELS:
-                label = known["human_label"]
-            elif not stated and (self._source.loose or content is None):
+            # Only the user can say that a folder's name is a known image's class, or that it has none.
+            if self._split not in WITH_LABELS and not (self._source.states_labels and label is not None):
                 label = known["true_label"]
+            if label is not None and content is None and split in WITH_LABELS and known["human_label"]:
+                self.counts["overridden"] += self._split in WITH_LABELS and label != known["human_label"]
+                label = known["human_label"]
         if split == "labeled" and label is None:
             split = "unlabeled"
         return (known or {}) | (content.columns() if content else {}) | {"split": split, "true_label": label}
@@ -156,6 +143,8 @@ class Registry:
         if not known or known["id"] != row["id"]:
             counts["added"] += 1
             counts["changed"] += bool(known)
+            if known and self._source.loose and (known["human_label"] or known["rejected"]):
+                counts["uncorrected"] += 1
         elif known["split"] != row["split"]:
             counts["moved"] += 1
         else:
@@ -166,20 +155,20 @@ class Registry:
 
     def _forget_missing(self, known_before: int) -> None:
         """Mark the images that have left this source as gone, and forget the failures of files that have."""
-        unseen = np.setdiff1d(np.arange(known_before), self.ids)
-        if len(unseen):
-            images = Images(self._store)
-            rows = self._here(images, "FROM here SEMI JOIN other USING (id)", pa.table({"id": unseen})).to_pylist()
-            gone = [row["id"] for row in rows if not os.path.lexists(row["full_path"])]
+        scopes = tuple(self._prefix + scope for scope in self._source.whole)
+        if known_before:
+            images, unseen = Images(self._store), np.setdiff1d(np.arange(known_before), self.ids)
+            gone = {*missing(images, self._root, scopes, unseen), *superseded(images)}
             self.counts["gone"] = len(gone)
-            if gone:
-                edit(images, np.array(gone), split=GONE)
-        failures.update(self._store, self.failed, self._is_stale)
+            mark_gone(images, list(gone))
 
-    def _is_stale(self, failure: Failure) -> bool:
-        """It is of this source, and was not met again. An archive in a folder is a source of its own."""
-        archive, inside, _ = failure.path.removeprefix(self._prefix).partition("#")
-        return failure.path.startswith(self._prefix) and not (inside and os.path.isfile(self._prefix + archive))
+        def is_stale(failure: Failure) -> bool:
+            """An archive in a folder is a source of its own."""
+            archive, inside, _ = failure.path.removeprefix(self._prefix).partition("#")
+            apart = self._source.loose and inside and os.path.isfile(self._prefix + archive)
+            return failure.path.startswith(scopes) and not apart
+
+        failures.update(self._store, self.failed, is_stale)
 
 
 def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from nslabels.pixels import content_hash
 from nslabels.pixels.unusable import Unusable
@@ -24,12 +26,12 @@ def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) ->
         same_kind = (root for root in catalog.all(Root) if root.loose == loose)
         return next((root for root in same_kind if prefix(store, root) == prefix(store, here)), None)
 
-    if root := known():
-        return root
-    if loose and (moved := next((root for root in catalog.all(Root) if _has_moved(store, root, location)), None)):
-        reporter.note(f"The images that were in {moved.location} are now read from {location}.")
-        return catalog.put(lambda: replace(moved, location=location, relative=here.relative))
-    return catalog.put(lambda: known() or replace(here, number=catalog.next_number(Root)))
+    if loose and not known():
+        for root in catalog.all(Root):
+            if folder := _new_place(store, root, location):
+                reporter.note(f"The images that were in {root.location} are now read from {folder}.")
+                catalog.put(partial(replace, root, location=folder, relative=os.path.relpath(folder, store.path)))
+    return known() or catalog.put(lambda: known() or replace(here, number=catalog.next_number(Root)))
 
 
 def raise_white(store: Store, number: int, kind: str, white: float, reporter: Reporter) -> None:
@@ -42,13 +44,18 @@ def raise_white(store: Store, number: int, kind: str, white: float, reporter: Re
         store.catalog.put(lambda: replace(root, whites=root.whites | {kind: white}))
 
 
-def _has_moved(store: Store, root: Root, folder: str) -> bool:
-    """Its own folder is gone, and most of its first files are in `folder`, unchanged."""
+def _new_place(store: Store, root: Root, added: str) -> str | None:
+    """Where a vanished folder is now: `added` itself or, if that was its parent, a folder below it."""
     if not root.loose or os.path.isdir(prefix(store, root)) or (images := Images(store).stored) is None:
-        return False
+        return None
     where = f"root = {root.number} AND split <> '{GONE}'"
-    rows, same = images.to_table(columns=["path", "hash"], filter=where, limit=_FILES_COMPARED).to_pylist(), 0
-    for row in rows:
-        with suppress(Unusable):
-            same += content_hash(read_file(os.path.join(folder, row["path"]))) == row["hash"]
-    return same > len(rows) / 2
+    rows = images.to_table(columns=["path", "hash"], filter=where, limit=_FILES_COMPARED).to_pylist()
+    parts = Path(root.location).parts
+    for start in range(len(parts), 0, -1):
+        folder, same = os.path.join(added, *parts[start:]), 0
+        for row in rows:
+            with suppress(Unusable):
+                same += content_hash(read_file(os.path.join(folder, row["path"]))) == row["hash"]
+        if same > len(rows) / 2:
+            return folder
+    return None

@@ -47,5 +47,5 @@ def read_unread(store: Store, among: tables.Ids | None, reporter: Reporter) -> N
         names = rows.filter(pc.equal(rows["root"], root))["path"]
         entries = (Entry(name, None) for chunk in names.chunks for name in chunk.to_pylist())
         folder = os.path.normpath(prefixes(store)[root - 1])
-        source = Source(location=folder, loose=True, entries=entries, total=len(names), partial=True)
+        source = Source(location=folder, loose=True, entries=entries, total=len(names))
         Registry(store, source, None, reporter).run("Reading")

@@ -45,7 +45,7 @@ def describe(found: Iterable[Failure]) -> str:
 
 def lost(found: Iterable[Failure]) -> NslabelsError:
     """The error for when too few files are left to go on."""
-    return NslabelsError(f"{describe(found)} If they have moved, add their new folder.")
+    return NslabelsError(f"{describe(found)} If they have moved, add their new folder, and they will keep their ids.")
 
 
 def _rows(table: tables.Table | None) -> pa.Table:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.pixels import content_hash
+from nslabels.pixels import content_hash, examine
 from nslabels.pixels.unusable import Unusable, check_bytes
 from nslabels.store import tables
 from nslabels.store.failures import Failure
@@ -62,11 +62,13 @@ def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
     image, path = row["id"], row["path"]
     try:
         data = row["data"] or read_file(path)
+        if row["hash"] is None:  # registered unread
+            facts = examine(data)
+            return File(image, path, data, facts.width, facts.height, facts.plain, whites[row["root"]])
     except Unusable as error:
         return Failure(path, str(error), image)
     if content_hash(data) != row["hash"]:
-        problem = "has changed since it was added" if row["hash"] else "was not an image when it was first read"
-        return Failure(path, f"{problem}: add its folder again", image)
+        return Failure(path, "has changed since it was added: add its folder again", image)
     return File(image, path, data, row["width"], row["height"], row["plain"], whites[row["root"]])
 
 

@@ -31,6 +31,7 @@ SCHEMA = pa.schema(
         "root": pa.int32(),
         "path": pa.string(),
         "split": pa.string(),
+        "last_split": pa.string(),  # of an image that has gone
         "true_label": pa.string(),
         "hash": pa.string(),  # this and the next five are null until the file has been read
         "width": pa.int32(),

@@ -18,8 +18,8 @@ WITH everything AS NOT MATERIALIZED (
     SELECT *, false AS _written FROM (FROM stored ANTI JOIN written USING (id))
     UNION ALL BY NAME SELECT *, true AS _written FROM written
 ), marked AS NOT MATERIALIZED (
-    SELECT id, hash, split, true_label, human_label, rejected, corrected_at, near_copy_of, excluded, _written, grouped,
-           _written OR grouped OR excluded = 'group' AS affected
+    SELECT id, hash, split, last_split, true_label, human_label, rejected, corrected_at, near_copy_of, excluded,
+           _written, grouped, _written OR grouped OR excluded = 'group' AS affected
     FROM (SELECT {in_held_out_group} AS grouped, {ours} FROM everything)
 ), touched AS (
     SELECT hash FROM marked WHERE affected UNION SELECT hash FROM stored SEMI JOIN written USING (id)
@@ -28,6 +28,7 @@ WITH everything AS NOT MATERIALIZED (
 ), contents AS (
     SELECT hash, bool_or(split IN ('val', 'test')) AS held_out, bool_or(split = 'labeled') AS labeled,
            bool_or(split = 'retired') AS retired, bool_or(grouped AND split <> 'gone') AS grouped,
+           bool_or(last_split IN ('val', 'test')) AS was_held_out,
            bool_or(near_copy_of IS NOT NULL) AS near_copy,
            min(id) FILTER (split = 'unlabeled') AS first_in_pool, max(corrected_at) AS corrected_at,
            arg_max_null(human_label, corrected_at) AS human_label, arg_max(rejected, corrected_at) AS rejected
@@ -39,7 +40,7 @@ WITH everything AS NOT MATERIALIZED (
            CASE WHEN split IN ('gone', 'retired') THEN NULL
                 WHEN new_rejected THEN 'rejected'
                 WHEN split IN ('val', 'test') THEN NULL
-                WHEN held_out OR (labeled AND split = 'unlabeled') THEN 'leak'
+                WHEN held_out OR ((labeled OR was_held_out) AND split = 'unlabeled') THEN 'leak'
                 WHEN split = 'unlabeled' AND near_copy THEN 'near-copy'
                 WHEN r.grouped OR c.grouped THEN 'group'
                 WHEN split = 'labeled' THEN NULL
@@ -103,7 +104,9 @@ def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def _changes(images: Images, rows: pa.Table) -> pa.Table:
     columns = [identifier(g.column) for g in images.store.catalog.all(Grouping) if g.column in rows.column_names]
-    tests = [f"{c} IN (SELECT {c} FROM everything WHERE split IN ('val', 'test'))" for c in columns]
+    # Sources spell one value in several ways (7, 007, 7.0; a, A), and a leak is worse than leaving out too much.
+    keys = [f"coalesce(try_cast({c}::VARCHAR AS DOUBLE)::VARCHAR, lower(trim({c}::VARCHAR)))" for c in columns]
+    tests = [f"{key} IN (SELECT {key} FROM everything WHERE split IN ('val', 'test'))" for key in keys]
     with connect() as db:
         db.register("stored", rows.slice(0, 0) if images.stored is None else images.stored)
         db.register("written", rows)

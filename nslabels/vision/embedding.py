@@ -20,6 +20,24 @@ from nslabels.vision.prediction import Prediction, Predictor
 # Features alone would take any two patches of sea for copies.
 _NEIGHBOURS = 8
 _SAME_PATTERN = 0.98  # correlation
+_SHRINKAGE = 0.03  # a few labelled images leave most directions with no spread at all
+
+
+class Distance:
+    """The Mahalanobis distance to the nearest labelled image, for each dimension.
+
+    It counts most the directions in which the labelled images do not vary, which is where foreign ones differ.
+    """
+
+    def __init__(self, labeled: Tensor) -> None:
+        centred = (labeled - labeled.mean(0)).cpu().double()
+        spread, directions = torch.linalg.eigh(centred.T @ centred / len(centred))
+        scale = ((spread + _SHRINKAGE * spread.mean() + 1e-12) * len(spread)).sqrt()
+        self._centre, self._whiten = labeled.mean(0), (directions / scale).float().to(labeled.device)
+        self._labeled = (labeled - self._centre) @ self._whiten
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.cdist((features - self._centre) @ self._whiten, self._labeled).amin(1)
 
 
 class Embedder:
@@ -32,9 +50,12 @@ class Embedder:
         self._bytes = 0
         self._twins: dict[int, int] = {}
         self.near_copies = 0
-        _, self._labeled, _ = self._describe(images, predictor, TRAINABLE, "labelled", reporter)
-        held_out = self._describe(images, predictor, "split IN ('val', 'test')", "held-out", reporter)
-        self._held_ids, self._held_features, self._held_patterns = held_out
+        labeled = self._describe(images, predictor, TRAINABLE, "labelled", reporter)
+        self._distance = Distance(torch.cat([p.middle for p in labeled])) if labeled else None
+        if held_out := self._describe(images, predictor, "split IN ('val', 'test')", "held-out", reporter):
+            self._held_features = torch.cat([p.features for p in held_out])
+            self._held_patterns = torch.cat([p.patterns for p in held_out])
+        self._held_ids = np.concatenate([np.empty(0, np.int64), *(p.labels.ids for p in held_out)])
 
     @property
     def due(self) -> bool:
@@ -50,9 +71,7 @@ class Embedder:
             twins = self._held_ids[nearest.gather(1, which[:, None])[:, 0].cpu().numpy()]
             same = (match >= _SAME_PATTERN).cpu().numpy() & ~np.isin(labels.ids, self._held_ids)
             self._twins.update(zip(labels.ids[same].tolist(), twins[same].tolist(), strict=True))
-        if not len(self._labeled):
-            return labels
-        return replace(labels, distance=(1 - (features @ self._labeled.T).amax(1)).clamp(min=0).cpu().numpy())
+        return replace(labels, distance=self._distance(prediction.middle).cpu().numpy()) if self._distance else labels
 
     def commit(self, iteration: Iteration) -> None:
         """Call before the labels are committed, so that no labelled near-copy is ever selectable."""
@@ -73,14 +92,11 @@ class Embedder:
 
     def _describe(
         self, images: Images, predictor: Predictor, where: str, word: str, reporter: Reporter
-    ) -> tuple[Ids, Tensor, Tensor]:
+    ) -> list[Prediction]:
         ids, found, done = images.ids(where), [], 0
-        if not len(ids):
-            return ids, torch.empty(0), torch.empty(0)
         for prediction in predictor.predict(images, ids, top_k=1):
-            found.append(prediction)
+            found += [prediction] if len(prediction.labels.ids) else []
             self._keep(prediction)
             done += len(prediction.labels.ids) + len(prediction.failures)
             reporter.advance(f"Embedding {word} images", done, len(ids))
-        features, patterns = torch.cat([p.features for p in found]), torch.cat([p.patterns for p in found])
-        return np.concatenate([p.labels.ids for p in found]), features, patterns
+        return found

@@ -22,6 +22,7 @@ from nslabels.vision.preprocessing import Preprocessing
 
 _MOST_THREADS = 16
 _GPU_DECODERS = 4  # more gain nothing, and each holds full-size images
+_MOST_GPU_REDUCTION = 24
 _PIXELS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}  # of full-size images, for each thread
 
 
@@ -77,7 +78,13 @@ class Loader:
         return torch.cuda.stream(self._local.stream)
 
     def _is_direct(self, file: File) -> bool:
-        return file.plain and (self.device.type == "cuda" or self._shrink(file) == 1)
+        """Whether to decode it at full size where the batch is. CUDA's resize fails on a great reduction."""
+        few = self._reduction(file) <= _MOST_GPU_REDUCTION if self.device.type == "cuda" else self._shrink(file) == 1
+        return file.plain and few
+
+    def _reduction(self, file: File) -> float:
+        rows, columns = self._preprocessing.resized(file.height, file.width)
+        return max(file.height / rows, file.width / columns)
 
     def _shrink(self, file: File) -> int:
         """How much smaller an image may be decoded, leaving three pixels for each that we keep.

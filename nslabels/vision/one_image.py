@@ -27,5 +27,6 @@ def features_of(store: Store, iteration: Iteration, path: str) -> np.ndarray:
     )
     view = teacher.preprocessing
     batch = view.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])
-    features: np.ndarray = WithFeatures(teacher.network)(Normalize(view)(batch))[0, len(teacher.classes) :].numpy()
+    network = WithFeatures(teacher.network)
+    features: np.ndarray = network(Normalize(view)(batch))[0, len(teacher.classes) :][: network.width].numpy()
     return features

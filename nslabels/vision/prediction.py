@@ -31,6 +31,8 @@ BLOCK = 4096
 _BATCH_PIXELS = {"cpu": 4 * 224**2, "mps": 64 * 224**2, "cuda": 256 * 224**2}
 _NEVER_COMPILE_BELOW = 500  # images
 _PATTERN_SIDE = 32
+# How deep the middle features are. The last ones have learnt to put every image near some class, foreign or not.
+_MIDDLE = 0.7
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,26 @@ class Prediction:
     labels: SoftLabels
     failures: list[Failure]
     features: torch.Tensor
+    middle: torch.Tensor
     patterns: torch.Tensor  # a grey thumbnail less its mean: the product of two is their correlation
 
 
 class WithFeatures(nn.Module):
-    """Gives each image's logits and then the features that they were made from, as one row."""
+    """Gives one row for each image: its logits, the `width` features before them, and its pooled middle features."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: Any) -> None:
         super().__init__()
-        self.network: Any = network
+        self.network, self.width = network, getattr(network, "head_hidden_size", None) or network.num_features
+        levels = len(getattr(network, "feature_info", [])) if hasattr(network, "forward_intermediates") else 0
+        self._level = round(_MIDDLE * (levels - 1)) if levels else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        maps = self.network.forward_features(x)
-        parts = self.network.forward_head(maps), self.network.forward_head(maps, pre_logits=True).flatten(1)
+        if self._level is None:
+            maps, middle = self.network.forward_features(x), None
+        else:
+            maps, (middle,) = self.network.forward_intermediates(x, indices=[self._level])
+        features = self.network.forward_head(maps, pre_logits=True).flatten(1)
+        parts = self.network.forward_head(maps), features, features if middle is None else middle.float().mean((2, 3))
         return torch.cat([part.float() for part in parts], 1)
 
 
@@ -90,6 +99,7 @@ class Predictor:
             2 ** max(0, int(math.log2(fitting))), 128 if device.type == "cpu" else 2048
         )
         self._compile, self._features = compile, features
+        self._width = WithFeatures(classifier.network).width if features else 0
         tune(device)
         self._exact = self._prepared("fp32")
         self._fast: Forward = self._exact if precision == "fp32" else self._prepared(precision)
@@ -151,13 +161,13 @@ class Predictor:
         parts = (top.indices[:, :top_k].int(), top.values[:, :top_k], margin, entropy)
         labels = SoftLabels(batch.ids[batch.usable], *(part.cpu().numpy()[batch.usable] for part in parts))
         if not self._features:
-            return Prediction(labels, batch.failures, torch.empty(0), torch.empty(0))
+            return Prediction(labels, batch.failures, *[torch.empty(0)] * 3)
         grey = functional.interpolate(luma(pixels), _PATTERN_SIDE, mode="bilinear", antialias=True).flatten(1)
         # A nearly blank image has no pattern to speak of, and gets a short vector that matches nothing.
         patterns = functional.normalize(grey - grey.mean(1, keepdim=True), eps=2.0 * _PATTERN_SIDE)
-        features = functional.normalize(logits[:, classes:])
+        features, middle = map(functional.normalize, logits.tensor_split([classes, classes + self._width], 1)[1:])
         usable = torch.from_numpy(batch.usable)
-        return Prediction(labels, batch.failures, features[usable], patterns[usable])
+        return Prediction(labels, batch.failures, features[usable], middle[usable], patterns[usable])
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
         count = len(pixels)

@@ -48,6 +48,7 @@ class SmallNet(nn.Module):
         self.stages = nn.Sequential(
             *(_Stage(width << i, width << i + 1, drop_path_rate * (i + 1) / 3) for i in range(3))
         )
+        self.feature_info = [{"num_chs": width << i, "reduction": 1 << i} for i in range(4)]
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate)
 
     def get_classifier(self) -> nn.Module:
@@ -60,6 +61,12 @@ class SmallNet(nn.Module):
     def forward_features(self, x: torch.Tensor) -> torch.Tensor:
         features: torch.Tensor = self.stages(self.stem(x))
         return features
+
+    def forward_intermediates(self, x: torch.Tensor, indices: list[int]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        maps = [self.stem(x)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[-1], [maps[index] for index in indices]
 
     def forward_head(self, x: torch.Tensor, pre_logits: bool = False) -> torch.Tensor:
         logits: torch.Tensor = self.head(x, pre_logits=pre_logits)

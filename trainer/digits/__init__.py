@@ -106,7 +106,7 @@ def _add_digits(store: Store, seed: int) -> dict[str, int]:
     splits: dict[Split, Any] = {"labeled": labeled, "unlabeled": pool, "val": val, "test": test}
     for split, numbers in splits.items():
         entries = [Entry(str(n), str(n // _PER_DIGIT), _png(digits[n])) for n in np.sort(numbers, axis=None)]
-        source = Source(location="digits#", loose=False, entries=entries, total=len(entries), partial=True)
+        source = Source(location="digits#", loose=False, entries=entries, total=len(entries))
         register(store, source, split, Reporter())
     return {split: numbers.size for split, numbers in splits.items()}
 

@@ -46,7 +46,7 @@ def print_table(table: pa.Table, most: int = MOST_ROWS) -> None:
     # In a pipe there is no edge to fold at.
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
     if len(table) > most:
-        print(f"({most} of {len(table):,} rows; JSON and CSV output have them all)")
+        print(f"({most} of {len(table):,} rows; --json has them all)")
 
 
 def _text(value: Any) -> Text:
@@ -58,5 +58,5 @@ def _cell(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_cell, value)) + "]"
     if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1 else f"{value:.4f}".rstrip("0").rstrip(".")
+        return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+import nslabels
 from nslabels.cli.formats import print_json, print_table
 from nslabels.errors import listing
 
@@ -66,7 +67,7 @@ def _add(result: Added) -> Commands:
         kinds = listing(f"{count:,} {kind}" for kind, count in result.ignored.items())
         parts.append(f"Ignored {sum(result.ignored.values()):,} other files: {kinds}.")
     print(" ".join(parts))
-    return [["sql", "FROM failures"]] * bool(result.failed) + [["status"]]
+    return [["sql", "FROM failures"]] * bool(result.failed) + [_next_step(nslabels.status(store=result.store))]
 
 
 def _train(result: Trained) -> Commands:
@@ -139,9 +140,11 @@ def _with_interval(table: pa.Table) -> pa.Table:
 
 
 def _drift(result: Drift | Trend) -> Commands:
+    from nslabels.inspection.drifting import Drift
+
     following: Commands = []
-    if hasattr(result, "flows"):
-        following = _between(cast("Drift", result))
+    if isinstance(result, Drift):
+        following = _between(result)
     else:
         print_table(_percentages(result.iterations, "flip_rate", "accuracy"))
     if len(result.restless):

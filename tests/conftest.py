@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
@@ -9,7 +10,9 @@ from helpers import CLASSES, make_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+# No test needs the network, and those of unknown names must not wait for it.
 os.environ["HF_HUB_OFFLINE"] = "1"
+huggingface_hub.constants.HF_HUB_OFFLINE = True
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import nslabels
 from helpers import (
     CLASSES,
+    CPU,
     add_tiny,
     make_folder,
     picture,
@@ -28,7 +29,7 @@ from helpers import (
 from nslabels import NslabelsError
 from nslabels.selection.targets import Targets
 from nslabels.store import Store, manifests
-from nslabels.trainer import checkpoints, feed, loop, training
+from nslabels.trainer import checkpoints, defaults, feed, loop, training
 from nslabels.trainer.defaults import Survey
 
 QUICK = {"steps": 3, "batch_size": 8}
@@ -207,6 +208,19 @@ def test_the_first_teacher_suits_the_data_and_the_device(side, device, model, si
     survey, device = Survey(labeled=100, pseudo_labeled=0, side=side, aspect=1), torch.device(device)
     assert survey.first_model(device) == model
     assert survey.img_size(timm.get_pretrained_cfg(model).input_size[-1], device) == size
+
+
+def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
+    monkeypatch.setattr(defaults, "cores", lambda: 2)
+    asked = dict.fromkeys(["drop", "drop_path", "hard", "temperature", "smoothing", "seed", "precision"], 0)
+
+    def passes(images, size):
+        survey = Survey(labeled=images, pseudo_labeled=0, side=500, aspect=1)
+        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, network, pretrained=True, aug=True)
+        return round(recipe.steps * recipe.batch_size / images)
+
+    network = timm.create_model("resnet18")
+    assert (passes(2500, 64), passes(2500, 224), passes(100_000, 224)) == (12, 5, 1)
 
 
 def test_wide_photos_are_cropped_from_a_wide_canvas(batches):

@@ -12,12 +12,15 @@ from nslabels.store import Store, lineage
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 from nslabels.store.tables import Ids
+from nslabels.threads import cores
 from nslabels.trainer.noise import Noise
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision import models
+from nslabels.vision.compiling import count_flops, worth_compiling
 from nslabels.vision.preprocessing import Preprocessing
 
 _TINY, _SMALL = 48, 96  # px: below the first our own network fits, and below the second crops don't zoom in
+_FLOPS_PER_CORE = 2e13  # of forward passes: about 20 minutes of training
 _NO_NOISE = {"min_crop": 1.0, "shift": 0.0, "hflip": 0.0, "vflip": 0.0, "ops": 0, "cutout": 0.0}
 # These say what a class is invariant to, so a student takes them from its teacher.
 _INHERITED = ("hflip", "vflip", "color")
@@ -87,12 +90,15 @@ def plan(
     """Fill in what was not `asked` for. That must include the image size, precision and drop rates."""
     gpu, small = device.type == "cuda", survey.small
     distinct = survey.labeled + survey.pseudo_labeled
+    flops = max(1, count_flops(network, (models.channels(network), asked["img_size"], asked["img_size"])))
 
     roomy = (1024 if asked["img_size"] <= 64 else 128) if gpu else 64
     batch = asked.get("batch_size", int(np.clip(2 ** round(math.log2(4 * math.sqrt(distinct))), 32, roomy)))
     # Small sets need many passes and large ones few. Scratch needs more, and a GPU can afford more still.
     effort = (4 if gpu else 1) if pretrained else (60 if gpu else 4)
     samples = max(600 * effort * math.sqrt(distinct), (3 if pretrained else 10) * distinct)
+    if device.type == "cpu":  # a large model gets fewer passes rather than hours, but always one
+        samples = max(min(samples, _FLOPS_PER_CORE * cores() / flops), distinct)
     steps = asked.get("steps", 10 * math.ceil(samples / batch / 10))
 
     noise: dict[str, Any] = {
@@ -113,7 +119,7 @@ def plan(
         "noise": Noise(**{name: asked.get(name, value) for name, value in noise.items()}),
         "batch_size": batch,
         "steps": steps,
-        "compile": False,
+        "compile": worth_compiling(device, flops * steps * batch, training=True),
     }
     settings = defaults | asked
     return Recipe(**{field.name: settings[field.name] for field in fields(Recipe)})

@@ -103,7 +103,7 @@ def _noise_present(network: Any, origin: Origin, size: int) -> set[str]:
     trial, spy = copy.deepcopy(network).train(), _DropoutSpy()
     try:
         with torch.no_grad(), spy:
-            trial(torch.zeros(2, network.pretrained_cfg["input_size"][0], size, size))
+            trial(torch.zeros(2, models.channels(network), size, size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise NslabelsError(
             f"{origin.name} can't take images of {size} px ({first_line(error)}). Change --img-size."

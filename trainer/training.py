@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nslabels.errors import require
+from nslabels.limits import check_classes
 from nslabels.progress import Callback, Reporter
 from nslabels.selection.targets import SMOOTHING, Targets
 from nslabels.store import Location, Store, failures, manifests, tables
@@ -19,7 +20,6 @@ from nslabels.trainer.feed import Feed, Part
 from nslabels.trainer.loop import fit
 from nslabels.trainer.recipe import Recipe, check_ranges
 from nslabels.vision import models
-from nslabels.vision.compiling import count_flops, worth_compiling
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
 from nslabels.vision.preprocessing import Normalize
 
@@ -139,6 +139,7 @@ def train(
         images.require_classes(classes, "The manifest", "Train a new teacher, then run `infer` and `query` again.")
         pseudo = lessons.pseudo_labeled(opened, selection, targets, reporter)
         images = Images(opened)  # that may have read some for the first time
+    check_classes(len(classes), "The model")
     labeled = lessons.labeled(images, classes, smoothing)
     survey = Survey.of(images, *(part.ids if part else np.empty(0, np.int64) for part in (labeled, pseudo)))
 
@@ -150,9 +151,6 @@ def train(
         network = learner.network
         recipe = plan(asked | learner.drops, survey, chosen, network, pretrained=origin.pretrained, aug=aug)
         view, canvas = views(network, recipe.img_size, survey)
-        if compile is None:
-            work = count_flops(network, view.input_size) * recipe.steps * recipe.batch_size
-            recipe = replace(recipe, compile=worth_compiling(chosen, work, training=True))
         parts = _parts(labeled, pseudo, recipe)
         remarks.announce(origin, network, source, recipe, parts, chosen, reporter)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nslabels.comparison import proportion
 
@@ -33,6 +33,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
+    "xtick.major.pad": 7,
+    "ytick.major.pad": 6,
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
 }
@@ -63,7 +65,7 @@ def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Argum
 
 
 def _percent(axes: Axes, which: str) -> None:
-    getattr(axes, f"{which}axis").set_major_formatter(PercentFormatter(1, decimals=None))
+    getattr(axes, f"{which}axis").set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
     axes.grid(axis="x" if which == "x" else "y")
 
 
@@ -91,8 +93,8 @@ def accuracy(axes: Axes, rounds: pa.Table) -> None:
 def trend(axes: Axes, iterations: pa.Table) -> None:
     x, size = _column(iterations, "iteration"), 5 if len(iterations) < 30 else 0
     for name, label, colour in (
-        ("accuracy", "Right, where known", _MAIN),
         ("conf", "Mean confidence", _OTHER),
+        ("accuracy", "Right, where known", _MAIN),
         ("flip_rate", "Flipped", _BAD),
     ):
         if iterations[name].null_count < len(iterations):

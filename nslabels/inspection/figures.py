@@ -76,7 +76,7 @@ def galleries(views: Views, iteration: Iteration, manifest: int | None) -> tuple
         repeats = repeated.get(classes[label_id], [])
         strips = [
             Strip(title="Surest", ids=surest),
-            Strip(title="Borderline: the least margin over another class", ids=borderline),
+            Strip(title="Borderline", ids=borderline),
             Strip(title="Flipped most often", ids=flipped or []),
             Strip(
                 title=f"Most repeated in manifest {manifest}",

@@ -165,6 +165,10 @@ def _distinct(names: list[str], codes: Any) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({code})" for name, code in zip(names, codes, strict=True)]
 
 
+def channels(network: Any) -> int:
+    return int(network.pretrained_cfg["input_size"][0])
+
+
 def has_batch_norm(network: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
 

@@ -28,8 +28,9 @@ function footnote(tile) {
   const mark = marks.get(tile.id);
   if (mark !== undefined) return line("mark", mark === REJECT ? "rejected" : `→ ${data.classes[mark].name}`);
   if (tile.correction) return line("muted", tile.correction);
-  const earlier = tile.history.slice(0, -1).map((spell) => spell[2]);
-  if (earlier.length) return line("muted", `${earlier.join(" → ")} → ${tile.history.at(-1)[2]}`);
+  const others = new Set(tile.history.map((spell) => spell[2]).filter((label) => label !== tile.label));
+  const flips = tile.history.length - 1;
+  if (others.size) return line("muted", `also ${[...others].join(", ")}`, flips > 1 ? `${flips} flips` : "");
   return line("muted", tile.history.length ? "never flipped" : tile.split);
 }
 
@@ -52,10 +53,10 @@ function tileButton(id, badge) {
 function draw() {
   const strips = data.groups[$("group")?.selectedIndex ?? 0]?.strips ?? [];
   $("gallery").replaceChildren(
-    ...strips.flatMap((strip) => [
-      strip.title && element("h3", "", strip.title),
-      element("div", "strip", ...strip.ids.map((id, index) => tileButton(id, strip.badges?.[index]))),
-    ]),
+    ...strips.map(({ title, ids, badges }) => {
+      const tiles = ids.map((id, index) => tileButton(id, badges?.[index]));
+      return element("div", "", title && element("h3", "", title), element("div", "strip", ...tiles));
+    }),
   );
   $("marks").hidden = !marks.size;
   $("marks-count").textContent = `${marks.size} marked`;

@@ -21,8 +21,8 @@ LABELS = "iteration id path split label label_id conf margin entropy top_ids top
     ("relation", "columns"),
     [
         ("images", "id path split true_label hash"),
-        ("labels", LABELS + " true_label"),
-        ("latest", LABELS + " true_label"),
+        ("labels", LABELS + " distance true_label"),
+        ("latest", LABELS + " distance true_label"),
         ("drift(1, 1)", "id path label_a label_b conf_a conf_b flipped tv"),
         ("manifest", "id path label conf repeats weight"),
         ("classes", "label_id label labeled"),
@@ -88,7 +88,7 @@ def test_drift_equals_numpy(first, second):
 
 def plan(statement):
     with connect() as db:
-        define_relations(Views(db, Images(Store.open())), statement)
+        define_relations(Views(db, Images(Store.open()), statement), statement)
         return db.execute(f"EXPLAIN {statement}").fetchall()[0][1].lower()
 
 
@@ -97,7 +97,14 @@ def test_statements_join_only_what_they_use():
     for ids in ([0, 1, 2], [0, 1, 2], [1, 2, 3]):
         store_iteration(ids, peaked([0, 1, 0], [0.9] * 3, 2), ["a", "b"])
     assert "join" not in plan("SELECT label, count(*) FROM latest WHERE conf > 0.3 GROUP BY ALL")
-    assert "hash join" in plan("SELECT path FROM latest")
+    assert (
+        plan("SELECT id FROM latest ANTI JOIN range(2) t(id) USING (id) ORDER BY conf LIMIT 1").count("hash join") == 1
+    )
+    for reader in ("SELECT path FROM latest", "FROM latest", "SELECT l.* FROM latest l", "SELECT #3 FROM latest"):
+        assert "hash join" in plan(reader)
+    with pytest.raises(NslabelsError, match="To read whole rows"):
+        nslabels.sql("SELECT l FROM latest l")
+    assert rows("SELECT l FROM (SELECT * FROM latest) l LIMIT 1")[0][0]["path"] == "tiny#1"
     aligned, shifted = (plan(f"SELECT count(*) FROM drift({pair}) WHERE flipped") for pair in ("1, 2", "2, 3"))
     assert "positional" in aligned and "hash join" not in aligned and "top_probs" not in aligned
     assert "positional" not in shifted

@@ -50,7 +50,7 @@ def show(
     opened, destination = Store.open(store), pages.check_destination(out, contact.SUFFIXES)
     source, images = opened.iteration(iteration), Images(opened)
     with connect() as db, explained("The predicate"):
-        views = Views(db, images)
+        views = Views(db, images, predicate)
         views.create("shown", views.labels([source]))
         check_predicate(views, predicate, "shown", source)
         db.register("_gone", images.read([], f"split = '{GONE}'"))

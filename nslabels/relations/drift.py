@@ -46,14 +46,13 @@ def define_drift(views: Views) -> None:
     numbers = range(1, max(iterations, default=0) + 1)
     digests = define(db, "id_digests", [iterations[n].id_digest if n in iterations else "" for n in numbers])
     # The digests are constants, so the planner keeps one branch: by position is many times faster.
+    pairs = f"""
+        FROM ({_PAIR.format(join="POSITIONAL JOIN", on="")}) WHERE {digests}[a] = {digests}[b]
+        UNION ALL
+        FROM ({_PAIR.format(join="JOIN", on="ON x.id = y.id")}) WHERE {digests}[a] <> {digests}[b]"""
     db.execute(f"""
         CREATE MACRO _iteration(n) AS if(list_contains({array(iterations)}, n), '_labels_' || n, error({problem}));
-        CREATE MACRO drift(a, b) AS TABLE
-        SELECT d.id, i.path, d.* EXCLUDE (id) FROM (
-            FROM ({_PAIR.format(join="POSITIONAL JOIN", on="")}) WHERE {digests}[a] = {digests}[b]
-            UNION ALL
-            FROM ({_PAIR.format(join="JOIN", on="ON x.id = y.id")}) WHERE {digests}[a] <> {digests}[b]
-        ) d LEFT JOIN _details i ON d.id = i.id""")
+        CREATE MACRO drift(a, b) AS TABLE {views.with_details(pairs, "id", ["path"])}""")
 
 
 class Comparison:

@@ -48,7 +48,7 @@ def statement(store: Store, query: str, manifest: Location | None) -> Iterator[d
         statements = db.extract_statements(query)
         require(len(statements) == 1, f"Give exactly one SQL statement, not {len(statements)}.")
         require(statements[0].type in _READS, "The store's SQL only reads: give a SELECT statement.")
-        define_relations(Views(db, Images(store)), query, manifest)
+        define_relations(Views(db, Images(store), query), query, manifest)
         yield db.sql(query)
 
 
@@ -81,7 +81,7 @@ def _manifest_rows(views: Views, location: Location | None) -> str:
         columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
         return f"SELECT {columns} WHERE error({literal(str(error))})"
     views.db.register("_manifest", manifests.open_manifest(store, chosen))
-    return "SELECT m.id, i.path, m.* EXCLUDE (id) FROM _manifest m LEFT JOIN _details i ON m.id = i.id"
+    return views.with_details("FROM _manifest", "id", ["path"])
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """The relations over images and labels."""
 
+import re
+
 import pyarrow as pa
 
-from nslabels.relations.session import Connection, define, identifier
+from nslabels.relations.session import Connection, define, identifier, literal
 from nslabels.store.images import GONE, SCHEMA, Images, prefixes
 from nslabels.store.labels import SCHEMA as LABELS
 from nslabels.store.labels import open_labels
@@ -11,14 +13,17 @@ from nslabels.store.records import Iteration
 # A metadata column with one of these names gets the prefix `meta_`.
 RESERVED = frozenset([*SCHEMA.names, *LABELS.names, "iteration", "label", "prev_label", "repeats", "weight"])
 
+_WHOLE_ROWS = {"columns", "describe", "information_schema", "natural", "pivot", "show", "summarize", "table", "unpivot"}
+_NOT_JOINED = "To read whole rows of this relation, select * from it in a subquery."
+
 
 class Views:
-    """Defines relations on a connection.
+    """Defines relations on a connection, for the user's SQL `text` to read.
 
     When `selecting`, true labels are hidden on all but labelled and val images: they must not steer a selection.
     """
 
-    def __init__(self, db: Connection, images: Images, *, selecting: bool = False) -> None:
+    def __init__(self, db: Connection, images: Images, text: str = "", *, selecting: bool = False) -> None:
         self.db, self.images, self.store = db, images, images.store
         self._metadata = [identifier(name) for name in images.schema.names[len(SCHEMA) :]]
         self._class_lists: dict[str, str] = {}
@@ -36,9 +41,30 @@ class Views:
             f"""SELECT id, {roots}[root] || path AS path, human_label AS label, rejected, corrected_at AS created
                 FROM _stored_images WHERE (human_label IS NOT NULL OR rejected) AND split <> '{GONE}'""",
         )
-        # Grouping tells DuckDB that ids are unique, so it drops the join when a statement uses none of these.
-        details = ", ".join(f"first({name}) AS {name}" for name in ["path", "split", "true_label", *self._metadata])
-        self.create("_details", f"SELECT id, {details} FROM _images GROUP BY id")
+        self._details = {"path": "VARCHAR", "split": "VARCHAR", "true_label": "VARCHAR"}
+        self._joined = _may_read(text, [*self._details, *images.schema.names[len(SCHEMA) :]])
+        if self._metadata:
+            kinds = db.sql(f"SELECT {', '.join(self._metadata)} FROM _images").types
+            self._details |= dict(zip(self._metadata, map(str, kinds), strict=True))
+
+    def with_details(self, rows: str, first: str, details: list[str] | None = None) -> str:
+        """The query `rows`, with columns of `images` after its `first` ones: all, or those in `details`.
+
+        Joining them costs far more than scanning labels, and DuckDB seldom drops an unused join. So where the user's
+        SQL can't be reading them, they are stand-ins that raise an error if it does.
+        """
+
+        def column(name: str) -> str:
+            return (
+                f"i.{name}"
+                if self._joined
+                else f"CAST(error({literal(_NOT_JOINED)}) AS {self._details[name]}) AS {name}"
+            )
+
+        names = details or list(self._details)
+        columns = [f"r.{name}" for name in first.split()] + [column(name) for name in names[:2]]
+        columns += [f"r.* EXCLUDE ({', '.join(first.split())})", *map(column, names[2:])]
+        return f"SELECT {', '.join(columns)} FROM ({rows}) r" + " LEFT JOIN _images i ON r.id = i.id" * self._joined
 
     def create(self, name: str, select: str) -> None:
         self.db.execute(f"CREATE VIEW {name} AS {select}")
@@ -67,9 +93,16 @@ class Views:
         else:
             self.db.register("_no_labels", pa.Table.from_batches([], LABELS))
             rows = _named("_no_labels", 0, "['']", "['']")
-        return f"""
-            SELECT l.iteration, l.id, i.path, i.split, l.* EXCLUDE (iteration, id), i.* EXCLUDE (id, path, split)
-            FROM ({rows}) l LEFT JOIN _details i ON l.id = i.id"""
+        return self.with_details(rows, "iteration id")
+
+
+def _may_read(text: str, columns: list[str]) -> bool:
+    """Whether SQL names one of `columns`, or has a way of reading columns without naming them."""
+    text = text.lower()
+    words = re.findall(r"\w+", text)
+    unnamed = "*" in re.sub(r"count\s*\(\s*\*\s*\)", "", text) or "#" in text or _WHOLE_ROWS & set(words)
+    named = any(identifier(name.lower())[1:-1] in text for name in columns)
+    return bool(unnamed or named or words.count("from") > words.count("select"))
 
 
 def _named(table: str, number: int, classes: str, previous_classes: str) -> str:

@@ -78,7 +78,7 @@ def query(
     destination = None if out is None or dry_run else manifests.check_destination(opened, out)
 
     with connect() as db:
-        views = Views(db, images, selecting=True)
+        views = Views(db, images, predicate or "", selecting=True)
         pool = define_pool(views, images, source, reporter)
         sql = script.candidates(predicate, source.images, images.count)
         with explained("The predicate"):

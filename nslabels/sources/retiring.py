@@ -33,7 +33,7 @@ def retire(*paths: Location, where: str | None = None, dry_run: bool = False, st
     require(paths or where, "Say what to retire: give files or folders, or a condition with --where.")
     images = Images(Store.open(store))
     with connect() as db, explained("The condition"):
-        views, conditions = Views(db, images), ["split = 'unlabeled'"]
+        views, conditions = Views(db, images, where or ""), ["split = 'unlabeled'"]
         if where is not None:
             check_predicate(views, where, "images")
             conditions.append(f"(\n{where}\n)")

@@ -155,7 +155,7 @@ def flows(axes: Axes, rows: pa.Table) -> None:
     for values, label, colour in (
         (fixed, "Fixed", _MAIN),
         (broke, "Broke", _BAD),
-        (total - fixed - broke, "Other", _OTHER),
+        (total - fixed - broke, "Unknown, or still wrong", _OTHER),
     ):
         if values.any():
             axes.barh(places, values, 0.7, left, color=colour, label=label if judged else None)

@@ -30,7 +30,8 @@ function footnote(tile) {
   if (tile.correction) return line("muted", tile.correction);
   const others = new Set(tile.history.map((spell) => spell[2]).filter((label) => label !== tile.label));
   const flips = tile.history.length - 1;
-  if (others.size) return line("muted", `also ${[...others].join(", ")}`, flips > 1 ? `${flips} flips` : "");
+  const word = tile.history.at(-1)?.[2] === tile.label ? "was" : "also";
+  if (others.size) return line("muted", `${word} ${[...others].join(", ")}`, flips > 1 ? `${flips} flips` : "");
   return line("muted", tile.history.length ? "never flipped" : tile.split);
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
+from nslabels.errors import require
 from nslabels.inline import framed
 from nslabels.inspection import pages
 from nslabels.inspection.tiles import Tile, make_tiles
@@ -16,6 +17,7 @@ from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 
 SUFFIXES = (".html", ".png")
+MOST_IMAGES = 2000
 _SIDE, _GAP, _LINE = 144, 8, 15
 
 
@@ -30,6 +32,10 @@ class Sheet:
 
     def _repr_html_(self) -> str:
         return framed(self.html)
+
+
+def check_limit(limit: int) -> None:
+    require(0 < limit <= MOST_IMAGES, f"--limit must be from 1 to {MOST_IMAGES:,}, not {limit}.")
 
 
 def make_sheet(

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from nslabels.errors import NslabelsError, require
 from nslabels.inspection import contact, pages
-from nslabels.inspection.showing import MOST_IMAGES
 from nslabels.progress import Callback, Reporter
 from nslabels.relations.session import connect
 from nslabels.relations.views import Views
@@ -41,7 +40,7 @@ def similar(
     """
     import lancedb  # slow to import
 
-    require(0 < limit <= MOST_IMAGES, f"--limit must be from 1 to {MOST_IMAGES:,}, not {limit}.")
+    contact.check_limit(limit)
     opened, destination = Store.open(store), pages.check_destination(out, contact.SUFFIXES)
     having = [other for other in opened.complete_iterations() if other.embeddings]
     source = having[-1] if having and iteration is None else opened.iteration(iteration)

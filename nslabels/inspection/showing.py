@@ -13,7 +13,6 @@ from nslabels.store import Location, Store
 from nslabels.store.images import GONE, Images
 
 Order = Literal["sample", "surest", "doubtful", "flips", "distance"]
-MOST_IMAGES = 2000
 _ORDERS = {
     "sample": "hash(id)",
     "surest": "conf DESC",
@@ -46,7 +45,7 @@ def show(
         progress: Called with each `Progress` and `Notice`.
     """
     require(order in _ORDERS, f"--order must be one of {listing(_ORDERS)}, not {order}.")
-    require(0 < limit <= MOST_IMAGES, f"--limit must be from 1 to {MOST_IMAGES:,}, not {limit}.")
+    contact.check_limit(limit)
     opened, destination = Store.open(store), pages.check_destination(out, contact.SUFFIXES)
     source, images = opened.iteration(iteration), Images(opened)
     with connect() as db, explained("The predicate"):

@@ -27,7 +27,7 @@ class Views:
         self.db, self.images, self.store = db, images, images.store
         self._metadata = [identifier(name) for name in images.schema.names[len(SCHEMA) :]]
         self._class_lists: dict[str, str] = {}
-        self._scans: dict[int, str] = {}
+        self._scanned: set[int] = set()
 
         roots = define(db, "roots", prefixes(self.store))
         truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
@@ -78,13 +78,13 @@ class Views:
     def scan(self, iteration: Iteration) -> str:
         """Define a view of an iteration's own columns, with class names, and return its name."""
         number = iteration.number
-        if number not in self._scans:
+        if number not in self._scanned:
             self.db.register(f"_stored_labels_{number}", open_labels(self.store, iteration))
             previous = self.store.iteration(iteration.previous) if iteration.previous else iteration
             names = self.class_list(iteration.classes), self.class_list(previous.classes)
             self.create(f"_labels_{number}", _named(f"_stored_labels_{number}", number, *names))
-            self._scans[number] = f"_labels_{number}"
-        return self._scans[number]
+            self._scanned.add(number)
+        return f"_labels_{number}"
 
     def labels(self, iterations: list[Iteration]) -> str:
         """The query for the `labels` relation over these iterations."""

@@ -105,7 +105,7 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
             raise failures.lost([Failure(file.path, str(error))]) from None
         if self.transform:
             return self.transform(image)
-        return self._view.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])[0]
+        return self._view.crop_one(image)
 
     def _spill(self, rows: pa.Table, block: int, files: Files, targets: Targets) -> np.ndarray:
         """Write the file, and return how many items there are up to the end of each block."""

@@ -26,7 +26,7 @@ def features_of(store: Store, iteration: Iteration, path: str) -> np.ndarray:
         f"{teacher.name} no longer has the weights of iteration {iteration.number}. Run `infer --embeddings` again.",
     )
     view = teacher.preprocessing
-    batch = view.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])
+    batch = view.crop_one(image)[None]
     network = WithFeatures(teacher.network)
     features: np.ndarray = network(Normalize(view)(batch))[0, len(teacher.classes) :][: network.width].numpy()
     return features

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import timm.data
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 
@@ -75,6 +77,10 @@ class Preprocessing:
         if images.is_floating_point():
             images = images.round().clamp_(0, 255).to(torch.uint8)
         return images if images.shape[2:] == self.size else self._padded(images)
+
+    def crop_one(self, image: Image.Image) -> torch.Tensor:
+        """`crop` for one decoded RGB image: uint8 (3, *size)."""
+        return self.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])[0]
 
     def _padded(self, images: torch.Tensor) -> torch.Tensor:
         colour = self.mean if self.crop_mode == "border" else (0,)

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from nslabels.sources.adding import add
     from nslabels.sources.retiring import retire
     from nslabels.trainer.digits import demo
+    from nslabels.trainer.rounds.running import run
     from nslabels.trainer.training import train
+    from nslabels.upkeep.collecting import gc
+    from nslabels.upkeep.verifying import verify
     from nslabels.vision.dataset import ManifestDataset
     from nslabels.vision.evaluation import eval
     from nslabels.vision.inference import infer
@@ -41,16 +44,19 @@ __all__ = [
     "drift",
     "eval",
     "export",
+    "gc",
     "import_",
     "infer",
     "query",
     "report",
     "retire",
+    "run",
     "show",
     "similar",
     "sql",
     "status",
     "train",
+    "verify",
 ]
 
 # Lance otherwise warns on stderr of every table that it creates.
@@ -64,16 +70,19 @@ _HOMES = {
     "drift": "inspection.drifting",
     "eval": "vision.evaluation",
     "export": "exchange.exporting",
+    "gc": "upkeep.collecting",
     "import_": "exchange.importing",
     "infer": "vision.inference",
     "query": "selection.querying",
     "report": "inspection.reporting",
     "retire": "sources.retiring",
+    "run": "trainer.rounds.running",
     "show": "inspection.showing",
     "similar": "inspection.neighbours",
     "sql": "relations.statement",
     "status": "overview",
     "train": "trainer.training",
+    "verify": "upkeep.verifying",
 }
 
 if not TYPE_CHECKING:

@@ -49,3 +49,15 @@ def paired_difference(fixed: int, broke: int, count: int) -> tuple[float, float]
     up, down = (fixed + 1) / (count + 2), (broke + 1) / (count + 2)
     half = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return max(-1.0, up - down - half), min(1.0, up - down + half)
+
+
+def calibration_error(confs: NDArray[np.float32], right: NDArray[np.bool_]) -> float:
+    """The mean gap between confidence and accuracy, in ten equal bins of confidence."""
+    bins = np.minimum(confs * 10, 9).astype(int)
+    return float(abs(np.bincount(bins, right - confs.astype(np.float64))).sum() / len(confs))
+
+
+def overall(comparisons: list[Comparison]) -> Literal["better", "worse", "not proven"]:
+    """A model is better only if it beats every baseline, and worse if any beats it."""
+    words = {comparison.verdict for comparison in comparisons}
+    return "worse" if "worse" in words else "better" if words == {"better"} else "not proven"

@@ -1,5 +1,7 @@
 """The one error that users should see, and help with wording it."""
 
+import os
+import re
 from collections.abc import Iterable
 
 
@@ -21,4 +23,13 @@ def listing(names: Iterable[object], most: int = 10) -> str:
 
 def first_line(error: BaseException) -> str:
     """What a library's error says, without the pages of advice that can follow."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return next(iter(redacted(str(error)).strip().splitlines()), type(error).__name__)
+
+
+def redacted(text: str) -> str:
+    """Without credentials: an S3 server's XML reply can repeat the signed request."""
+    text = re.sub(r"<\?xml.*?<Code>(\w+)</Code>.*", r"\1", text, flags=re.DOTALL).partition("<?xml")[0]
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        if len(secret := os.environ.get(name, "")) >= 8:
+            text = text.replace(secret, f"${name}")
+    return text

@@ -45,7 +45,7 @@ def status(*, store: Location | None = None) -> Status:
     retired = _count(others["split"], RETIRED)
     counts["unlabeled"] += images.count - len(others)
     return Status(
-        store=str(opened.path),
+        store=opened.path,
         format=opened.header.format,
         images=dict(counts.items()),
         leaks=_count(others["excluded"], "leak"),

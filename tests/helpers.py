@@ -14,6 +14,7 @@ import nslabels.vision
 from nslabels.sources.adding import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.store import Store
+from nslabels.store.files import Files
 from nslabels.store.images import Images
 from nslabels.store.labels import LabelWriter, SoftLabels, plan_iteration
 from nslabels.vision.loading import Loader
@@ -119,7 +120,7 @@ def view(size, **changes):
 def load_all(preprocessing, device=CPU):
     """{file name: (h, w, 3) pixels} for every image in the store, through the one image path."""
     ids, paths = zip(*rows("SELECT id, path FROM images ORDER BY id"), strict=True)
-    batch = Loader(Images(Store.open()), preprocessing, device).load(np.array(ids))
+    batch = Loader(Files(Images(Store.open())), preprocessing, device).load(np.array(ids))
     pixels = batch.claim().permute(0, 2, 3, 1).cpu().numpy().astype(int)
     return {Path(path).name: image for path, image, ok in zip(paths, pixels, batch.usable, strict=True) if ok}
 
@@ -140,3 +141,11 @@ def timm_probabilities(folder, paths, mode="RGB"):
 
 def total_variation(a, b):
     return np.abs(a - b).sum(1) / 2
+
+
+def stop_at(images, task="Training"):
+    def progress(event):
+        if isinstance(event, nslabels.Progress) and event.task == task and event.done >= images:
+            raise KeyboardInterrupt
+
+    return progress

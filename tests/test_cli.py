@@ -39,7 +39,7 @@ def test_two_folders_in_and_a_student_out(run):
     assert "Added 18 images" in run("nslabels add train/ --as labeled")
     run("nslabels add val/ --as val")
     run("nslabels add pool/")
-    assert "Next: nslabels train" in run("nslabels status")
+    assert "Next: nslabels run" in run("nslabels status")
     assert "Saved teacher-1" in run("nslabels train --steps 40 -b 16 --no-color")
     assert "Wrote iteration 1: 90 images" in run("nslabels infer")
     assert "390,000 samples" in run('nslabels query "conf > 0.3" --balance 130000')

@@ -13,10 +13,13 @@ from nslabels.trainer import digits
 def test_the_demo_gains_and_its_suggestions_run(capsys, monkeypatch):
     result = nslabels.demo()
     assert result.student_accuracy > result.teacher_accuracy + 0.03
+    assert result.outcome.verdict == "better" and result.outcome.control
     assert result.student_accuracy == nslabels.eval(split="test").models[0].accuracy
 
     render.show("demo", result, as_json=False, store=None)
-    suggestions = capsys.readouterr().out.partition("Next:\n")[2].splitlines()
+    said, _, following = capsys.readouterr().out.partition("Next:\n")
+    assert said.splitlines()[-1].startswith("Verdict: better.")
+    suggestions = following.splitlines()
     assert len(suggestions) >= 3
     for line in suggestions:
         monkeypatch.setattr(sys, "argv", shlex.split(line))
@@ -29,8 +32,7 @@ def test_the_demo_gains_and_its_suggestions_run(capsys, monkeypatch):
 
 def test_a_second_seed_shares_the_store_and_its_held_out_digits(monkeypatch):
     monkeypatch.setitem(digits._TEACHER, "steps", 1)
-    monkeypatch.setitem(digits._STUDENT, "steps", 1)
-    monkeypatch.setattr(digits, "_ROUNDS", ())
+    monkeypatch.setattr(digits, "_RUN", {"steps": 1, "control": False})
     ids = []
     for seed in (0, 1):
         nslabels.demo(seed=seed)

@@ -33,7 +33,7 @@ def test_a_missing_class_shifts_nothing(taught):
 def test_images_that_an_ancestor_trained_on_are_left_out(taught):
     nslabels.query("path LIKE '%/red/%'")
     nslabels.train("manifest.lance", name="parent", steps=1)
-    nslabels.infer()
+    nslabels.infer(teacher="parent")
     nslabels.query("path LIKE '%/blue/%'")
     nslabels.train("manifest.lance", name="child", steps=1)
     shutil.copytree("pool", "test")

@@ -1,3 +1,4 @@
+import copy
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from helpers import (
     rows,
     save_teacher,
     snapshot,
+    stop_at,
     store_iteration,
     stored_probabilities,
     timm_probabilities,
@@ -29,8 +31,9 @@ from helpers import (
 from nslabels import NslabelsError
 from nslabels.selection.targets import Targets
 from nslabels.store import Store, manifests
-from nslabels.trainer import checkpoints, defaults, feed, loop, training
+from nslabels.trainer import checkpoints, defaults, kernels, learner, loop, meter
 from nslabels.trainer.defaults import Survey
+from nslabels.vision import holding
 
 QUICK = {"steps": 3, "batch_size": 8}
 FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12}
@@ -49,10 +52,11 @@ def batches(monkeypatch):
     """The (canvases, targets, weights) that reach the step loop."""
     seen = []
 
-    def spy(network, normalize, fed, *rest):
-        return loop.fit(network, normalize, lambda steps: (seen.append(b) or b for b in fed(steps)), *rest)
+    def spy(self, fed, until):
+        return steps(self, (seen.append(batch) or batch for batch in fed), until)
 
-    monkeypatch.setattr(training, "fit", spy)
+    steps = loop.Loop.steps
+    monkeypatch.setattr(loop.Loop, "steps", spy)
     return seen
 
 
@@ -127,7 +131,7 @@ def test_a_seed_fixes_the_weights_whether_images_are_held_or_streamed(taught, mo
     options = {"steps": 8, "batch_size": 16}
     held = weights(nslabels.train("manifest.lance", **options))
     assert not equal(held, weights(nslabels.train("manifest.lance", seed=1, **options)))
-    monkeypatch.setattr(feed, "HELD_BYTES", 0)
+    monkeypatch.setattr(holding, "HELD_BYTES", 0)
     assert equal(held, weights(nslabels.train("manifest.lance", **options)))
 
 
@@ -185,14 +189,14 @@ def test_the_average_follows_the_weights_with_a_lag():
 
 
 def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
-    def stop(*arguments):
-        raise StopIteration(arguments[3])
+    def stop(self, *_):
+        raise LookupError(self.recipe)
 
-    monkeypatch.setattr(training, "fit", stop)
+    monkeypatch.setattr(learner.Learner, "learn", stop)
     recipes, events = [], []
     for balance in (30, 130_000):
         nslabels.query(balance=balance)
-        with pytest.raises(StopIteration) as stopped:
+        with pytest.raises(LookupError) as stopped:
             nslabels.train("manifest.lance", progress=events.append)
         recipes.append(stopped.value.args[0])
     assert recipes[0] == recipes[1]
@@ -213,10 +217,11 @@ def test_the_first_teacher_suits_the_data_and_the_device(side, device, model, si
 def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
     monkeypatch.setattr(defaults, "cores", lambda: 2)
     asked = dict.fromkeys(["drop", "drop_path", "hard", "temperature", "smoothing", "seed", "precision"], 0)
+    asked |= {"aug": True, "freeze": 0, "pseudo_only": False}
 
     def passes(images, size):
         survey = Survey(labeled=images, pseudo_labeled=0, side=500, aspect=1)
-        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, network, pretrained=True, aug=True)
+        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, 1, network, pretrained=True)
         return round(recipe.steps * recipe.batch_size / images)
 
     network = timm.create_model("resnet18")
@@ -255,18 +260,10 @@ def test_a_changed_file_is_left_out_and_recorded(taught, batches):
     assert len(rows("FROM failures")) == 1
 
 
-def stop_at(images):
-    def progress(event):
-        if isinstance(event, nslabels.Progress) and event.task == "Training" and event.done >= images:
-            raise KeyboardInterrupt
-
-    return progress
-
-
 @pytest.fixture
 def checkpoint_every_step(monkeypatch):
     monkeypatch.setattr(checkpoints, "SECONDS", 0)
-    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(taught, checkpoint_every_step):
@@ -281,6 +278,40 @@ def test_a_stopped_run_resumes_to_the_same_weights(taught, checkpoint_every_step
     assert "Resuming after step 6 of 14." in resumed.notes
     assert equal(unbroken, weights(resumed))
     assert not any(Path("nslabels.db/checkpoints").iterdir())
+
+
+def test_a_changed_manifest_is_refused_on_resuming(taught, checkpoint_every_step):
+    nslabels.query()
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.train("manifest.lance", progress=stop_at(2 * 8), **QUICK)
+    nslabels.query(balance=20)
+    with pytest.raises(NslabelsError, match=r"after step 2, and its manifest has changed.*--restart") as refusal:
+        nslabels.train("manifest.lance", **QUICK)
+    shutil.move("manifest.lance", "new.lance")
+    shutil.copytree(str(refusal.value).rpartition("it is ")[2][:-1], "manifest.lance")
+    shutil.copytree("nslabels.db/checkpoints", "kept")
+    assert "Resuming after step 2 of 3." in nslabels.train("manifest.lance", **QUICK).notes
+
+    shutil.copytree("kept", "nslabels.db/checkpoints", dirs_exist_ok=True)
+    nslabels.query(balance=20)
+    assert nslabels.train("manifest.lance", restart=True, **QUICK).pseudo_labeled == 60
+
+
+def test_a_new_head_starts_from_the_classes_mean_features(taught):
+    shutil.copytree("nslabels.db/models/teacher", "outside")
+    config = Path("outside/config.json")
+    config.write_text(config.read_text().replace('"blue"', '"zebra"'))
+    assert nslabels.train(model="outside", img_size=24, color=False, **FROZEN).val_accuracy > 0.9
+
+
+def test_the_cpu_kernel_gives_torchs_own_gradients():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(128, 128, *shape, bias=False) for shape in ((3, 2, 1), ((1, 3), 1, (0, 1)), (1, 2, 0))]
+    plain, x = torch.nn.Sequential(*layers), torch.randn(3, 128, 7, 6, requires_grad=True)
+    kernels.speed_up(fast := copy.deepcopy(plain))
+    assert "_Convolution" in type(fast(x).grad_fn).__name__
+    theirs, ours = (torch.autograd.grad(net(x).square().sum(), [x, *net.parameters()]) for net in (plain, fast))
+    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(theirs, ours, strict=True))
 
 
 def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(taught, checkpoint_every_step, monkeypatch):

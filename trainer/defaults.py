@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from nslabels.errors import require
 from nslabels.store import Store, lineage
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration
@@ -20,6 +21,7 @@ from nslabels.vision.compiling import count_flops, worth_compiling
 from nslabels.vision.preprocessing import Preprocessing
 
 _TINY, _SMALL = 48, 96  # px: below the first our own network fits, and below the second crops don't zoom in
+SAMPLES = 600  # times the square root of the number of distinct images
 _FLOPS_PER_CORE = 2e13  # of forward passes: about 20 minutes of training
 _NO_NOISE = {"min_crop": 1.0, "shift": 0.0, "hflip": 0.0, "vflip": 0.0, "ops": 0, "cutout": 0.0}
 # These say what a class is invariant to, so a student takes them from its teacher.
@@ -71,9 +73,9 @@ def inherited(
     store: Store, origin: models.Origin, source: Iteration | None, survey: Survey, device: torch.device, aug: bool
 ) -> dict[str, Any]:
     """The defaults that come from the teacher, or else from the model that training starts from."""
-    config = models.config_of(origin)
+    config = origin.config
     native = config["input_size"][-1]
-    elder = (lineage.stored_model(store, source.teacher_digest) if source else None) or origin.record
+    elder = (lineage.teacher_of(store, source) if source else None) or origin.record
     settings = {option: elder.recipe[option] for option in _INHERITED} if elder and aug else {}
     if elder and elder.architecture == config["architecture"]:
         size = elder.recipe["img_size"]
@@ -85,18 +87,19 @@ def inherited(
 
 
 def plan(
-    asked: dict[str, Any], survey: Survey, device: torch.device, network: nn.Module, *, pretrained: bool, aug: bool
+    asked: dict[str, Any], survey: Survey, device: torch.device, ranks: int, network: nn.Module, *, pretrained: bool
 ) -> Recipe:
     """Fill in what was not `asked` for. That must include the image size, precision and drop rates."""
     gpu, small = device.type == "cuda", survey.small
     distinct = survey.labeled + survey.pseudo_labeled
     flops = max(1, count_flops(network, (models.channels(network), asked["img_size"], asked["img_size"])))
 
-    roomy = (1024 if asked["img_size"] <= 64 else 128) if gpu else 64
+    roomy = (1024 if asked["img_size"] <= 64 else 128 * ranks) if gpu else 64
     batch = asked.get("batch_size", int(np.clip(2 ** round(math.log2(4 * math.sqrt(distinct))), 32, roomy)))
+    require(batch >= 2 * ranks, f"{ranks} ranks share each batch, so --batch-size must be at least {2 * ranks}.")
     # Small sets need many passes and large ones few. Scratch needs more, and a GPU can afford more still.
     effort = (4 if gpu else 1) if pretrained else (60 if gpu else 4)
-    samples = max(600 * effort * math.sqrt(distinct), (3 if pretrained else 10) * distinct)
+    samples = max(SAMPLES * effort * math.sqrt(distinct), (3 if pretrained else 10) * distinct)
     if device.type == "cpu":  # a large model gets fewer passes rather than hours, but always one
         samples = max(min(samples, _FLOPS_PER_CORE * cores() / flops), distinct)
     steps = asked.get("steps", 10 * math.ceil(samples / batch / 10))
@@ -110,7 +113,7 @@ def plan(
         "magnitude": 10.0,
         "color": True,
         "cutout": 0.5 if small else 0.0,
-    } | ({} if aug else _NO_NOISE)
+    } | ({} if asked["aug"] else _NO_NOISE)
     defaults = {
         "ratio": 3.0 if survey.pseudo_labeled < 100 * survey.labeled else 7.0,
         "lr": _learning_rate(network, pretrained, batch),

@@ -1,6 +1,6 @@
 """Batches for the step loop: decoded once and held on the device if they fit, else decoded ahead on threads."""
 
-import math
+import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,15 +12,14 @@ from torch import Tensor
 from nslabels.progress import Reporter
 from nslabels.store import failures
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images
 from nslabels.store.tables import Ids
 from nslabels.trainer.lessons import Lessons
 from nslabels.trainer.sampler import Sampler
 from nslabels.vision.hardware import send
+from nslabels.vision.holding import Held, Holder
 from nslabels.vision.loading import Batch, Loader, in_parallel
-from nslabels.vision.preprocessing import Preprocessing
+from nslabels.vision.ranks import Ranks
 
-HELD_BYTES = 3 << 30  # on a GPU, a quarter of its memory
 _DECODED_AT_ONCE = 256
 _MOST_UNREADABLE = 0.5
 
@@ -38,48 +37,44 @@ class Part:
 class Feed:
     """Both ways give the same batches. An image that can't be read has weight 0, and is in `failed`."""
 
-    def __init__(
-        self, images: Images, parts: list[Part], canvas: Preprocessing, device: torch.device, seed: int
-    ) -> None:
-        self._parts, self._device, self._size = parts, device, canvas.size
-        self._loader = Loader(images, canvas, device)
+    def __init__(self, loader: Loader, parts: list[Part], device: torch.device, seed: int) -> None:
+        self._loader, self._parts, self._device = loader, parts, device
         self._samplers = [Sampler(part.lessons.repeats, [seed, index]) for index, part in enumerate(parts)]
         self._starts = np.cumsum([0, *(len(part.lessons.ids) for part in parts)])
-        self._held: Tensors | None = None
+        self._held: Held | None = None
         self._tried, self._missed = np.zeros((2, len(parts)), np.int64)
         self.failed: set[Failure] = set()
+        self.waited = 0.0  # seconds
 
-    def hold(self, steps: int, classes: int, reporter: Reporter) -> None:
-        """Decode every image now, if they fit and that is less work than decoding each time."""
-        total, device = int(self._starts[-1]), self._device
-        room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else HELD_BYTES
-        if total * (3 * math.prod(self._size) + 4 * classes) > room or total > steps * sum(
-            p.count for p in self._parts
-        ):
+    def hold(self, holder: Holder, reporter: Reporter) -> None:
+        """Decode every image now, if they fit."""
+        ids = np.concatenate([part.lessons.ids for part in self._parts])
+        self._held = held = holder.hold(self._loader, ids)
+        if held is None:
             return
-        canvases = torch.empty(total, *self._size, 3, dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
-        held = canvases, torch.empty(total, classes, device=device), torch.empty(total, device=device)
-        chunks = np.array_split(np.arange(total), math.ceil(total / _DECODED_AT_ONCE))
-        reporter.advance("Decoding", 0, total)
-        with closing(in_parallel(self._fetch, chunks)) as fetched:
-            for rows, result in zip(chunks, fetched, strict=True):
-                for whole, some in zip(held, self._receive(*result), strict=True):
-                    whole[rows[0] : rows[-1] + 1] = some
-                reporter.advance("Decoding", int(rows[-1]) + 1, total)
-        self._require_readable(0)
-        self._held = held
+        new = np.sort(held.lacks(ids))
+        chunks = (new[start : start + _DECODED_AT_ONCE] for start in range(0, len(new), _DECODED_AT_ONCE))
+        with closing(in_parallel(held.load, chunks)) as decoded:
+            for number, batch in enumerate(decoded):
+                reporter.advance("Decoding", number * _DECODED_AT_ONCE + len(batch.ids), len(new))
+        for part in self._parts:
+            self.failed.update(missed := held.failures(part.lessons.ids))
+            if len(missed) > _MOST_UNREADABLE * len(part.lessons.ids):
+                raise failures.lost(self.failed)
 
-    def batches(self, steps: range) -> Generator[Tensors, None, None]:
-        draws = map(self._draw, steps)
-        if self._held is not None:
-            canvases, targets, weights = self._held
-            for rows in (send(draw, self._device) for draw in draws):
-                yield canvases[rows], targets[rows], weights[rows]
-            return
-        with closing(in_parallel(self._fetch, draws)) as fetched:
+    def batches(self, steps: range, ranks: Ranks) -> Generator[Tensors, None, None]:
+        """This rank's share of each step's batch."""
+        mine = ranks.dealt(sum(part.count for part in self._parts))
+        draws = (self._draw(step)[mine] for step in steps)
+        fetched = (self._fetch(rows) for rows in draws) if self._held else in_parallel(self._fetch, draws)
+        with closing(fetched):
+            asked = time.perf_counter()
             for result in fetched:
-                yield self._receive(*result)
+                tensors = self._receive(*result)
+                self.waited += time.perf_counter() - asked
+                yield tensors
                 self._require_readable(100)
+                asked = time.perf_counter()
         self._require_readable(0)
 
     def _draw(self, step: int) -> Ids:
@@ -90,18 +85,18 @@ class Feed:
     def _fetch(self, rows: Ids) -> tuple[Ids, Batch, np.ndarray, np.ndarray]:
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         pieces = [(self._parts[i].lessons, rows[owners == i] - self._starts[i]) for i in np.unique(owners)]
-        batch = self._loader.load(np.concatenate([lessons.ids[some] for lessons, some in pieces]))
+        batch = (self._held or self._loader).load(np.concatenate([lessons.ids[some] for lessons, some in pieces]))
         targets = np.concatenate([lessons.targets(some) for lessons, some in pieces])
         weights = np.concatenate([lessons.weights[some] for lessons, some in pieces])
         return owners, batch, targets, weights * batch.usable
 
     def _receive(self, owners: Ids, batch: Batch, targets: np.ndarray, weights: np.ndarray) -> Tensors:
         self.failed.update(batch.failures)
-        np.add.at(self._tried, owners, 1)
-        np.add.at(self._missed, owners, ~batch.usable)
+        self._tried += np.bincount(owners, minlength=len(self._parts))
+        self._missed += np.bincount(owners[~batch.usable], minlength=len(self._parts))
         return batch.claim().to(self._device), send(targets, self._device), send(weights, self._device)
 
     def _require_readable(self, slack: int) -> None:
         """A few bad files are recorded. Most of a part missing means a lost folder, and a model not worth having."""
-        if (self._missed > _MOST_UNREADABLE * self._tried + slack).any():
+        if not self._held and (self._missed > _MOST_UNREADABLE * self._tried + slack).any():
             raise failures.lost(self.failed)

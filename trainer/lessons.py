@@ -2,19 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.selection.checking import usable_rows
+from nslabels.selection.checking import require_usable
 from nslabels.selection.targets import Targets, one_hot
 from nslabels.store import Store
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.labels import translation
-from nslabels.store.records import Manifest
+from nslabels.store.manifests import open_manifest
+from nslabels.store.records import Iteration, Manifest
 from nslabels.store.tables import Ids
+from nslabels.vision.ranks import Ranks
+
+_MOST_HELD_TARGETS = 1 << 24  # probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +51,32 @@ def labeled(images: Images, classes: list[str], smoothing: float) -> Lessons | N
     )
 
 
-def pseudo_labeled(store: Store, manifest: Manifest, targets: Targets, reporter: Reporter) -> Lessons:
-    rows = usable_rows(store, manifest, ["id", "repeats", "weight"], reporter)
-    ids = rows["id"].to_numpy()
+def pseudo_labeled(
+    store: Store, manifest: Manifest, teaching: dict[str, Any], ranks: Ranks, reporter: Reporter
+) -> Lessons:
+    """`teaching` is the options of `Targets`."""
+    rows = open_manifest(store, manifest).to_table(columns=["id", "repeats", "weight"])
+    ids, targets = rows["id"].to_numpy(), Targets(store, manifest, **teaching)
+    ranks.lead(lambda: require_usable(store, manifest, ids, reporter))
+    whole = targets(ids) if len(ids) * len(targets.classes) <= _MOST_HELD_TARGETS else None
     return Lessons(
         ids=ids,
         repeats=rows["repeats"].to_numpy(),
         weights=rows["weight"].to_numpy(),
-        targets=lambda some: targets(ids[some]),
+        targets=lambda some: targets(ids[some]) if whole is None else whole[some],
     )
+
+
+def classes_for(images: Images, source: Iteration | None) -> list[str]:
+    """The classes of a student of `source`, in its order; or else of a teacher."""
+    if source:
+        classes = images.store.classes(source.classes)
+        images.require_classes(classes, "The manifest", "Train a new teacher, then run `infer` and `query` again.")
+        return classes
+    classes = sorted(images.class_counts())
+    require(
+        len(classes) > 1,
+        f"A teacher needs labelled images of two classes or more, and the store has {len(classes)}. "
+        "Add them with `nslabels add FOLDER --as labeled`, or pass a manifest.",
+    )
+    return classes

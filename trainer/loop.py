@@ -2,84 +2,102 @@
 
 import copy
 import math
-import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from timm.optim import create_optimizer_v2
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
-from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.trainer.checkpoints import Checkpoints, Stateful
+from nslabels.trainer import kernels
 from nslabels.trainer.feed import Tensors
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision.compiling import Compiled, Forward
 from nslabels.vision.hardware import autocast, seed_device, tune
 from nslabels.vision.preprocessing import Normalize
+from nslabels.vision.ranks import Ranks
 
 _WARMUP = 0.05  # of the steps
 _AVERAGE_EVERY = 4
-REPORT_SECONDS = 0.5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fitted:
-    network: nn.Module  # the moving average, on the CPU
-    loss: float
-    seconds: float
-    waited: float  # of those seconds, for data
+class Loop:
+    """A network in training, with its optimiser and moving average. `done` steps are behind it."""
 
+    def __init__(
+        self,
+        network: nn.Module,
+        normalize: Normalize,
+        recipe: Recipe,
+        device: torch.device,
+        ranks: Ranks,
+        reporter: Reporter,
+    ) -> None:
+        network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        tune(device)
+        self.network, self.average, self.done = network, Average(network, recipe.ema_decay), 0
+        self._normalize, self._recipe, self._device, self._ranks = normalize.to(device), recipe, device, ranks
+        _freeze(network, recipe.freeze)
+        if (device.type, recipe.precision, recipe.compile) == ("cpu", "fp32", False):
+            kernels.speed_up(network)
+        shared = network if ranks.alone else _shared(network, device)
+        self._forward: Forward = Compiled(shared, reporter, frozen=False) if recipe.compile else shared
+        self._optimizer = create_optimizer_v2(network, "adamw", recipe.lr, recipe.weight_decay, fused=True)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
 
-def fit(
-    network: nn.Module,
-    normalize: Normalize,
-    batches: Callable[[range], Generator[Tensors, None, None]],
-    recipe: Recipe,
-    device: torch.device,
-    checkpoints: Checkpoints,
-    reporter: Reporter,
-) -> Fitted:
-    network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    normalize.to(device)
-    tune(device)
-    average = Average(network, recipe.ema_decay)
-    forward: Forward = Compiled(network, reporter, training=True) if recipe.compile else network
-    optimizer = create_optimizer_v2(network, "adamw", recipe.lr, recipe.weight_decay, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
-    state: dict[str, Stateful] = {"network": network, "average": average.network, "adamw": optimizer, "scaler": scaler}
-    steps = range(checkpoints.restore(state), recipe.steps)
-    meter = Meter(recipe, checkpoints, reporter)
-
-    with closing(batches(steps)) as fed:
-        for step, (canvases, targets, weights) in zip(steps, fed, strict=True):
-            meter.fed()
+    def steps(self, batches: Iterable[Tensors], until: int) -> Generator[Tensor, None, None]:
+        """Learn from each batch, which is this rank's share of it, and yield the loss on that share."""
+        recipe, ranks = self._recipe, self._ranks
+        for canvases, targets, weights in batches:
             # All randomness follows from the step's number, so a resumed run is the same run.
-            rng = np.random.default_rng([recipe.seed, step])
-            seed_device(device, int(rng.integers(2**63)))
-            pixels = recipe.noise(canvases, recipe.img_size, rng)
-            with autocast(device, recipe.precision):
-                logits = forward(normalize(pixels))
-            loss = (functional.cross_entropy(logits.float(), targets, reduction="none") * weights).mean()
-            for group in optimizer.param_groups:
-                group["lr"] = recipe.lr * schedule(step, recipe.steps)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            average.update(step + 1, last=step + 1 == recipe.steps)
-            if checkpoints.due and step + 1 < recipe.steps:
-                meter.require_finite([loss, *network.state_dict().values()], step + 1)
-                checkpoints.save(step + 1, state, average.saved())
-            meter.stepped(step + 1, loss.detach())
+            rng = np.random.default_rng([recipe.seed, self.done])
+            seed_device(self._device, int(rng.integers(2**62)) + ranks.rank)
+            pixels = recipe.noise(canvases, recipe.img_size, rng, ranks.dealt(recipe.batch_size))
+            with autocast(self._device, recipe.precision):
+                logits = self._forward(self._normalize(pixels))
+            losses = functional.cross_entropy(logits.float(), targets, reduction="none")
+            loss = (losses * weights).sum() * (ranks.size / recipe.batch_size)
+            for group in self._optimizer.param_groups:
+                group["lr"] = recipe.lr * schedule(self.done, recipe.steps)
+            self._scaler.scale(loss).backward()
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            self._optimizer.zero_grad()
+            self.done += 1
+            self.average.update(self.done, last=self.done == until)
+            yield loss.detach()
 
-    meter.require_finite(average.network.state_dict().values(), recipe.steps)
-    seconds = time.perf_counter() - meter.started
-    return Fitted(network=average.saved(), loss=meter.loss, seconds=seconds, waited=meter.waited)
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.done} | {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["step"]
+        for name, part in self._parts().items():
+            if state[name]:  # a scaler has no state unless it is in use
+                part.load_state_dict(state[name])
+
+    def _parts(self) -> dict[str, Any]:
+        networks = {"network": self.network, "average": self.average.network}
+        return networks | {"adamw": self._optimizer, "scaler": self._scaler}
+
+
+def _shared(network: nn.Module, device: torch.device) -> nn.Module:
+    """Each rank normalises by its own share of the batch, and the lead's statistics are the ones kept."""
+    group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
+    return DistributedDataParallel(network, process_group=group, gradient_as_bucket_view=True)
+
+
+def _freeze(network: nn.Module, share: float) -> None:
+    """Fix the weights, and the batch-norm statistics, of this share of the layers from the input on."""
+    layers = [module for module in network.modules() if list(module.parameters(recurse=False))]
+    for layer in layers[: int(share * len(layers))]:
+        layer.training = False
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad_(False)
 
 
 def schedule(step: int, steps: int) -> float:
@@ -108,38 +126,3 @@ class Average:
         """A copy in the form that is written to disk."""
         result: nn.Module = copy.deepcopy(self.network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return result.eval()
-
-
-class Meter:
-    """Reports progress. It reads the loss only now and then, since that waits for the device."""
-
-    def __init__(self, recipe: Recipe, checkpoints: Checkpoints, reporter: Reporter) -> None:
-        self._recipe, self._checkpoints, self._reporter = recipe, checkpoints, reporter
-        self._losses: list[Tensor] = []
-        self.loss, self.waited = math.nan, 0.0
-        self.started = self._reported = self._stepped = time.perf_counter()
-        if checkpoints.step:
-            reporter.note(f"Resuming after step {checkpoints.step:,} of {recipe.steps:,}.")
-        reporter.advance("Training", checkpoints.step * recipe.batch_size, recipe.steps * recipe.batch_size)
-
-    def fed(self) -> None:
-        self.waited += time.perf_counter() - self._stepped
-
-    def stepped(self, done: int, loss: Tensor) -> None:
-        self._losses.append(loss)
-        steps, batch = self._recipe.steps, self._recipe.batch_size
-        if done == steps or time.perf_counter() - self._reported >= REPORT_SECONDS:
-            mean = torch.stack(self._losses).mean()
-            self.require_finite([mean], done)
-            self.loss, self._losses, self._reported = mean.item(), [], time.perf_counter()
-            self._reporter.advance("Training", done * batch, steps * batch, f"loss {self.loss:.3f}")
-        self._stepped = time.perf_counter()
-
-    def require_finite(self, tensors: Iterable[Tensor], step: int) -> None:
-        good = self._checkpoints
-        kept = f" The last good weights, of step {good.step:,}, are kept: --init {good.folder}" if good.step else ""
-        require(
-            all(tensor.isfinite().all() for tensor in tensors),
-            f"Training diverged to NaN or infinity by step {step:,}, and no model was saved. "
-            f"Lower --lr from {self._recipe.lr:g}, or try --precision fp32.{kept}",
-        )

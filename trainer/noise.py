@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from nslabels.vision.hardware import send
-from nslabels.vision.preprocessing import luma
+from nslabels.vision.preprocessing import luma, warp
 
 MAX_MAGNITUDE = 10
 _GREY = 128.0
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,18 +32,23 @@ class Noise:
     color: bool
     cutout: float  # the largest side of the grey square, as a share of the image's
 
-    def __call__(self, canvas: Tensor, size: int, rng: np.random.Generator) -> Tensor:
-        """From uint8 (n, 3, h, w) to float (n, 3, size, size), on the 0 to 255 scale."""
+    def __call__(self, canvas: Tensor, size: int, rng: np.random.Generator, mine: Mask | None = None) -> Tensor:
+        """From uint8 (n, 3, h, w) to float (n, 3, size, size), on the 0 to 255 scale.
+
+        If the canvases are only `mine` of a larger batch, they get the noise that they would get in it.
+        """
+        mine = np.ones(len(canvas), bool) if mine is None else mine
         names = [*_GEOMETRY, *(_COLOR if self.color else ()), "identity"]
-        chosen = rng.choice(names, (self.ops, len(canvas)))
+        chosen = rng.choice(names, (self.ops, len(mine)))
         strengths = rng.uniform(-1, 1, chosen.shape) * self.magnitude / MAX_MAGNITUDE
+        chosen, strengths = chosen[:, mine], strengths[:, mine]
 
         # Crop, flips and geometric ops make one matrix for each image, so it is resampled once.
-        matrices = self._crops(len(canvas), canvas.shape[2], canvas.shape[3], rng)
+        matrices = self._crops(len(mine), canvas.shape[2], canvas.shape[3], rng)[mine]
         for ops, strength in zip(chosen, strengths, strict=True):
             for name, matrix in _GEOMETRY.items():
                 matrices[ops == name] @= matrix(strength[ops == name])
-        x = _warp(canvas.float(), send(matrices[:, :2], canvas.device), size)
+        x = warp(canvas.float(), send(matrices[:, :2], canvas.device), size)
 
         for ops, strength in zip(chosen, strengths, strict=True):
             order = np.argsort(ops, stable=True)
@@ -51,7 +57,7 @@ class Noise:
                 if name in _COLOR:
                     some = slice(start, start + count)
                     x[rows[some]] = _COLOR[name](x[rows[some]], amounts[some]).clamp_(0, 255)
-        return self._cut_out(x, rng) if self.cutout else x
+        return self._cut_out(x, rng.random((3, len(mine), 1))[:, mine]) if self.cutout else x
 
     def _crops(self, n: int, height: int, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
         """(n, 3, 3): from the output's coordinates to the canvas's, both running from -1 to 1."""
@@ -68,18 +74,11 @@ class Noise:
         matrices[:, :2, 2] = (2 * corner + sides) / canvas - 1
         return matrices
 
-    def _cut_out(self, x: Tensor, rng: np.random.Generator) -> Tensor:
+    def _cut_out(self, x: Tensor, uniform: NDArray[np.float64]) -> Tensor:
         size = x.shape[-1]
-        draws = send(rng.random((3, len(x), 1)) * size, x.device)
+        draws = send(uniform * size, x.device)
         inside = (torch.arange(size, device=x.device) + 0.5 - draws[:2]).abs() < draws[2] * self.cutout / 2
         return x.masked_fill_(inside[0, :, None, :, None] & inside[1, :, None, None, :], _GREY)
-
-
-def _warp(x: Tensor, matrices: Tensor, size: int) -> Tensor:
-    line = (torch.arange(size, device=x.device) * 2 + 1) / size - 1
-    across, down, offset = matrices[:, None, None].unbind(-1)
-    grid = across * line[:, None] + (down * line[:, None, None] + offset)
-    return functional.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 
 Matrices = Callable[[NDArray[np.float64]], NDArray[np.float64]]

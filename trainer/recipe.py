@@ -20,7 +20,7 @@ _RANGES = {
     "magnitude": (0, MAX_MAGNITUDE),
     "min_crop": (0.01, 1),
     **dict.fromkeys(["shift", "hflip", "vflip", "cutout", "smoothing", "ema_decay"], (0, 1)),
-    **dict.fromkeys(["drop", "drop_path"], (0, 0.99)),
+    **dict.fromkeys(["drop", "drop_path", "freeze"], (0, 0.99)),
 }
 
 
@@ -38,6 +38,8 @@ class Recipe:
     smoothing: float
     drop: float
     drop_path: float
+    freeze: float
+    pseudo_only: bool
     noise: Noise
     seed: int
     precision: str

@@ -1,6 +1,7 @@
 """The network to train: its starting weights, its head, and noise that is really there."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,16 +16,20 @@ from nslabels.progress import Reporter
 from nslabels.store import Store, lineage
 from nslabels.store.labels import translation
 from nslabels.store.records import Iteration
+from nslabels.trainer.feed import Tensors
 from nslabels.vision import models
 from nslabels.vision.models import Origin
+from nslabels.vision.preprocessing import Normalize, Preprocessing
 
 _DROPS = {"drop": ("dropout", 0.2), "drop_path": ("stochastic depth", 0.1)}
+_IMPRINTED_SPREAD = 2.0  # of the logits
 
 
 @dataclass(frozen=True)
 class Student:
     network: nn.Module
     drops: dict[str, float]  # the rates of `drop` and `drop_path` that it really has
+    new_head: bool
 
 
 def choose_origin(store: Store, model: str | None, init: str | None, source: Iteration | None, first: str) -> Origin:
@@ -37,6 +42,7 @@ def choose_origin(store: Store, model: str | None, init: str | None, source: Ite
             f"--init {init} is not a {model}. Leave out --model to continue from {init}.",
         )
         return start
+    source = source and lineage.behind_snapshots(store, source)
     if source and not source.teacher_digest:  # imported, so there is no teacher to copy
         source = None
     teacher = lineage.stored_model(store, source.teacher_digest) if source and not model else None
@@ -50,16 +56,16 @@ def choose_origin(store: Store, model: str | None, init: str | None, source: Ite
 
 
 def _architecture(origin: Origin) -> str:
-    return str(models.config_of(origin)["architecture"])
+    return str(origin.config["architecture"])
 
 
 def build(origin: Origin, classes: list[str], size: int, asked: dict[str, Any], reporter: Reporter) -> Student:
     drops = {name: asked.get(name, default) for name, (_, default) in _DROPS.items()}
     options = {f"{name}_rate": rate for name, rate in drops.items()}
-    if models.config_of(origin).get("fixed_input_size"):
+    if origin.config.get("fixed_input_size"):
         options["img_size"] = size
     network = _create(origin, options)
-    _fit_head(network, models.class_names(network, origin), classes)
+    new_head = not _fit_head(network, models.class_names(network, origin), classes)
 
     present = _noise_present(network, origin, size)
     for name, (word, _) in _DROPS.items():
@@ -67,7 +73,7 @@ def build(origin: Origin, classes: list[str], size: int, asked: dict[str, Any], 
             require(name not in asked, f"{origin.name} has no {word}. Leave out --{name.replace('_', '-')}.")
             reporter.note(f"{origin.name} has no {word}, so it trains without.")
             drops[name] = 0.0
-    return Student(network, drops)
+    return Student(network, drops, new_head)
 
 
 def _create(origin: Origin, options: dict[str, Any]) -> nn.Module:
@@ -78,15 +84,38 @@ def _create(origin: Origin, options: dict[str, Any]) -> nn.Module:
         return _create(origin, {name: value for name, value in options.items() if name not in str(error)})
 
 
-def _fit_head(network: Any, known: list[str] | None, classes: list[str]) -> None:
-    """Give the network a head for `classes`. A trained head that knows them all, by name, carries over."""
+def _fit_head(network: Any, known: list[str] | None, classes: list[str]) -> bool:
+    """Give the network a head for `classes`. True if a trained head knew them all, by name, and has carried over."""
     if known == classes:
-        return
+        return True
     old, rows = network.get_classifier(), translation(classes, known or [])
     network.reset_classifier(len(classes))
     new = network.get_classifier()
-    if isinstance(new, nn.Linear) and isinstance(old, nn.Linear) and (rows >= 0).all():
-        new.load_state_dict({name: tensor[rows] for name, tensor in old.state_dict().items()})
+    if not (isinstance(new, nn.Linear) and isinstance(old, nn.Linear) and (rows >= 0).all()):
+        return False
+    new.load_state_dict({name: tensor[rows] for name, tensor in old.state_dict().items()})
+    return True
+
+
+@torch.no_grad()
+def imprint(network: Any, batches: Iterable[Tensors], view: Preprocessing) -> None:
+    """Start a new head from the classes' mean features. A random one would first wreck the pretrained features."""
+    head = network.get_classifier()
+    if not isinstance(head, nn.Linear) or head.bias is None:
+        return
+    normalize, seen = Normalize(view).to(head.weight.device), []
+    for canvases, targets, weights in batches:
+        top, left = ((have - want) // 2 for have, want in zip(canvases.shape[2:], view.size, strict=True))
+        centre = canvases[:, :, top : top + view.size[0], left : left + view.size[1]]
+        maps = network.eval().forward_features(normalize(centre))
+        seen.append((network.forward_head(maps, pre_logits=True).flatten(1), targets * weights[:, None]))
+    features, mass = map(torch.cat, zip(*seen, strict=True))
+    means = mass.T @ features / mass.sum(0)[:, None].clamp(min=1e-6)
+    directions = functional.normalize(means - means.mean(0))
+    spread = ((features - means.mean(0)) @ directions.T).std()
+    if spread > 1e-6 and directions.shape == head.weight.shape:
+        head.weight.copy_(directions * _IMPRINTED_SPREAD / spread)
+        head.bias.copy_(-head.weight @ means.mean(0))
 
 
 class _DropoutSpy(TorchFunctionMode):

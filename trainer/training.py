@@ -1,27 +1,24 @@
 """`train`: a teacher from the labelled images, or a noised student from those and a manifest."""
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
+from nslabels import places
 from nslabels.errors import require
-from nslabels.limits import check_classes
 from nslabels.progress import Callback, Reporter
-from nslabels.selection.targets import SMOOTHING, Targets
-from nslabels.store import Location, Store, failures, manifests, tables
-from nslabels.store.images import Images
-from nslabels.store.records import ClassList, Model
-from nslabels.trainer import lessons, remarks, saving, student
-from nslabels.trainer.checkpoints import Checkpoints
-from nslabels.trainer.defaults import Survey, inherited, plan, views
-from nslabels.trainer.feed import Feed, Part
-from nslabels.trainer.loop import fit
-from nslabels.trainer.recipe import Recipe, check_ranges
-from nslabels.vision import models
-from nslabels.vision.hardware import Precision, pick_device, pick_precision
-from nslabels.vision.preprocessing import Normalize
+from nslabels.selection.targets import SMOOTHING
+from nslabels.store import Location, Store, lineage, manifests, model_files
+from nslabels.store.records import Metrics, Model
+from nslabels.trainer import promotion, remarks, saving
+from nslabels.trainer.learner import Learner, Workshop
+from nslabels.trainer.meter import tensorboard_writer
+from nslabels.trainer.recipe import check_ranges
+from nslabels.vision.hardware import Precision
+from nslabels.vision.launching import together
+
+# Options that have no bearing on which training it is: it may resume with others.
+INCIDENTAL = ("restart", "tensorboard", "device", "devices", "compile", "store", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +33,10 @@ class Trained:
     pseudo_labeled: int  # distinct images
     recipe: dict[str, Any]  # every setting, named as `train` takes it
     device: str
+    ranks: int
     loss: float
     val_accuracy: float | None
+    promoted: bool  # whether it is now the default model
     seconds: float  # of the step loop
     waited: float  # of those seconds, for data
     notes: list[str]
@@ -70,16 +69,22 @@ def train(
     min_crop: float | None = None,
     shift: float | None = None,
     cutout: float | None = None,
+    pseudo_only: bool = False,
+    freeze: float = 0.0,
     seed: int = 0,
+    restart: bool = False,
+    tensorboard: Location | None = None,
     precision: Precision = "auto",
     device: str | None = None,
+    devices: int | None = None,
     compile: bool | None = None,
     store: Location | None = None,
     progress: Callback | None = None,
 ) -> Trained:
     """Train a model and save it in the store. What is left as None is picked from the data and the device.
 
-    A run that was stopped carries on from its last checkpoint when it is started again with the same settings.
+    A run that was stopped carries on from its last checkpoint when it is started again with the same settings. A
+    student that is proven worse than its teacher on val is saved, but does not become the default model.
 
     Args:
         manifest: What `query` wrote. Without one, the model learns from the labelled images alone.
@@ -108,113 +113,83 @@ def train(
         min_crop: The smallest share of an image's area that a random crop keeps.
         shift: How far a crop may stray outside the image, as a share of its side.
         cutout: The largest side of a square that is greyed out, as a share of the image's.
+        pseudo_only: Learn from the manifest alone, to be fine-tuned on the labelled images afterwards.
+        freeze: The share of the layers, from the input on, that stay as they are.
         seed: Fixes the starting weights, the order of images and the noise.
+        restart: Start from the first step, though the same command was stopped midway.
+        tensorboard: A folder in which to write the metrics for TensorBoard too.
         precision: `auto` is half precision where the hardware has it.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
+        devices: How many processes to start on this machine, each with a GPU or a share of the cores.
         compile: Whether to compile the model. Default: when the job is long enough to repay it.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
         progress: Called with each `Progress` and `Notice`.
     """
-    asked = {option: value for option, value in locals().items() if value is not None}
+    options = dict(locals())
+    asked = {option: value for option, value in options.items() if value is not None}
     check_ranges(asked)
-    opened, reporter, chosen = Store.open(store), Reporter(progress), pick_device(device)
-    asked["precision"] = pick_precision(precision, chosen, training=True)
-    if name is not None:
-        saving.check_name(opened, name)
-
-    # What to learn from.
-    images, selection, source, pseudo = Images(opened), None, None, None
-    if manifest is None:
-        classes = sorted(images.class_counts())
-        require(
-            len(classes) > 1,
-            f"A teacher needs labelled images of two classes or more, and the store has {len(classes)}. "
-            "Add them with `nslabels add FOLDER --as labeled`, or pass a manifest.",
-        )
-    else:
-        selection = manifests.identify(opened, manifest)
-        source = opened.iteration(selection.iteration)
-        targets = Targets(opened, selection, hard=hard, temperature=temperature, smoothing=smoothing)
-        classes = targets.classes
-        images.require_classes(classes, "The manifest", "Train a new teacher, then run `infer` and `query` again.")
-        pseudo = lessons.pseudo_labeled(opened, selection, targets, reporter)
-        images = Images(opened)  # that may have read some for the first time
-    check_classes(len(classes), "The model")
-    labeled = lessons.labeled(images, classes, smoothing)
-    survey = Survey.of(images, *(part.ids if part else np.empty(0, np.int64) for part in (labeled, pseudo)))
-
-    with torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
-        torch.manual_seed(seed)
-        origin = student.choose_origin(opened, model, init, source, survey.first_model(chosen))
-        asked = inherited(opened, origin, source, survey, chosen, aug) | asked
-        learner = student.build(origin, classes, asked["img_size"], asked, reporter)
-        network = learner.network
-        recipe = plan(asked | learner.drops, survey, chosen, network, pretrained=origin.pretrained, aug=aug)
-        view, canvas = views(network, recipe.img_size, survey)
-        parts = _parts(labeled, pseudo, recipe)
-        remarks.announce(origin, network, source, recipe, parts, chosen, reporter)
-
-        feed = Feed(images, parts, canvas, chosen, seed)
-        feed.hold(recipe.steps, len(classes), reporter)
-        classifier = models.Classifier(name="", network=network, classes=classes, preprocessing=view)
-        job = [recipe.as_options(), classifier.digest(), selection and selection.digest, source and source.number]
-        checkpoints = Checkpoints(
-            opened,
-            [*job, labeled and labeled.digest(), canvas.size],
-            lambda weights, folder: saving.write_model(replace(classifier, network=weights), folder),
-        )
-        fitted = fit(network, Normalize(view), feed.batches, recipe, chosen, checkpoints, reporter)
-    if feed.failed:
-        failures.update(opened, feed.failed)
-        reporter.note(failures.describe(feed.failed))
-
-    classifier = replace(classifier, network=fitted.network)
-    record = Model(
-        name="",
-        architecture=models.config_of(origin)["architecture"],
-        origin=origin.name,
-        pretrained=origin.pretrained,
-        parent=origin.record.name if origin.record and origin.pretrained else None,
-        classes=ClassList(names=classes).key,
-        parameters=models.count_parameters(network),
-        digest=classifier.digest(),
-        files={},
-        manifests=[selection.number] if selection else [],
-        images_version=tables.pin(images.table),
-        recipe=recipe.as_options(),
-        promoted=True,
-        val_accuracy=None,
-        seconds=fitted.seconds,
-    )
-    # Saved before it is scored, so that nothing that goes wrong there can lose it.
-    record = saving.save(
-        opened, classifier, record, saving.free_names(opened, name, "student" if source else "teacher")
-    )
-    checkpoints.discard()
-    accuracy = remarks.val_accuracy(replace(classifier, name=record.name), record, images, chosen, reporter)
-    if accuracy is not None:
-        opened.catalog.put(lambda: replace(record, val_accuracy=accuracy))
-        remarks.compare_with_teacher(opened, source, accuracy, record.name, reporter)
+    require(manifest is not None or not pseudo_only, "--pseudo-only needs a manifest.")
+    if tensorboard is not None:
+        tensorboard_writer()
+    command = {option: value for option, value in asked.items() if option not in INCIDENTAL}
+    opened, reporter = Store.open(store), Reporter(progress)
+    with together("train", options) as ranks:
+        ranks.require_store(opened)
+        shop = Workshop(store=opened, device=ranks.device(device), ranks=ranks, reporter=reporter)
+        selection = None
+        if manifest is not None:  # which may be on the lead's machine alone
+            selection = ranks.lead(lambda: manifests.identify(opened, manifest))
+            command["manifest"] = ranks.lead(lambda: places.resolve(manifest))
+        learner = Learner(shop, selection, asked, command, board=os.fspath(tensorboard) if tensorboard else None)
+        if name is not None:
+            saving.check_name(opened, name, learner.job)
+        saved = ranks.lead(lambda: model_files.unreported(opened, learner.job))
+        if saved is None:
+            remarks.announce(learner, shop)
+            learner.learn(selection, learner.recipe.steps)
+        record = shop.lead(lambda: _conclude(shop, learner, saved, name))
     return Trained(
         name=record.name,
-        path=str(opened.model_folder(record.name)),
+        path=opened.model_folder(record.name),
         architecture=record.architecture,
-        init=origin.name if origin.pretrained else "scratch",
-        teacher=source.teacher if source else None,
+        init=record.origin if record.pretrained else "scratch",
+        teacher=learner.source.teacher if learner.source else None,
         manifest=selection.number if selection else None,
-        labeled=survey.labeled,
-        pseudo_labeled=survey.pseudo_labeled,
+        labeled=learner.survey.labeled,
+        pseudo_labeled=learner.survey.pseudo_labeled,
         recipe=record.recipe,
-        device=str(chosen),
-        loss=fitted.loss,
-        val_accuracy=accuracy,
-        seconds=fitted.seconds,
-        waited=fitted.waited,
+        device=str(shop.device),
+        ranks=ranks.size,
+        loss=_final_loss(opened, record),
+        val_accuracy=record.val_accuracy,
+        promoted=record.promoted,
+        seconds=record.seconds,
+        waited=learner.meter.waited,
         notes=reporter.notes,
     )
 
 
-def _parts(labeled: lessons.Lessons | None, pseudo: lessons.Lessons | None, recipe: Recipe) -> list[Part]:
-    if labeled and pseudo:
-        return [Part(labeled, recipe.labeled_in_batch), Part(pseudo, recipe.batch_size - recipe.labeled_in_batch)]
-    return [Part(only, recipe.batch_size) for only in (labeled, pseudo) if only]
+def _final_loss(store: Store, model: Model) -> float:
+    points = store.catalog.get(Metrics, model.job + model.digest).points
+    return [value for _, metric, value in points if metric == "loss"][-1]
+
+
+def _conclude(shop: Workshop, learner: Learner, saved: Model | None, name: str | None) -> Model:
+    """Save the model before it is scored, so that nothing that goes wrong there can lose it."""
+    store, source = shop.store, learner.source
+    model = saved or learner.save(name, "student" if source else "teacher")
+    learner.close()
+    rival = (lineage.teacher_of(store, source) or store.promoted_model()) if source else None
+    rival_name = rival.name if rival and rival.name != model.name else None
+    accuracy, pair = promotion.score(store, model, rival_name, shop.device, shop.reporter)
+    worse = pair is not None and pair.verdict == "worse"
+    if pair and worse:
+        shop.reporter.note(promotion.rejection(pair))
+    elif pair and pair.difference < 0:
+        shop.reporter.note(
+            f"{model.name} is {-100 * pair.difference:.1f} points below {pair.baseline} on val, which may be chance. "
+            f"To keep that one, pass --teacher {pair.baseline} to `infer`."
+        )
+    model = promotion.record(store, model, accuracy, promoted=not worse)
+    model_files.release(store, model.name)
+    return model

@@ -50,7 +50,7 @@ def export(
     chosen = format or _BY_SUFFIX.get(path.suffix.lower())
     require(chosen in ("parquet", "csv", "hf"), f"End {out} in .parquet or .csv, or give --format parquet, csv or hf.")
     assert chosen is not None
-    require(not path.is_relative_to(opened.path), f"{out} is inside the store. Choose another path.")
+    require(not opened.holds(path), f"{out} is inside the store. Choose another path.")
     require(path.parent.is_dir(), f"The folder {path.parent} does not exist. Make it, or choose another path.")
     require(not path.is_dir(), f"The folder {out} exists. Remove it, or choose another path.")
     require(overwrite or not path.exists(), f"{out} exists. Pass --overwrite, or choose another path.")

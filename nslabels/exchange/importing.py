@@ -133,7 +133,7 @@ def _check(db: Connection, matcher: Matcher, unknown: int, add_missing: bool) ->
     if unknown:
         matcher.refuse(
             r"""SELECT line, written || ' is not a file on this machine' FROM matched
-                WHERE id IS NULL AND regexp_matches(written, '^(\w+://|[A-Za-z]:[\\/])')""",
+                WHERE id IS NULL AND regexp_matches(written, '^(\w+://|[A-Za-z]:[\\/])') AND written NOT LIKE 's3:%'""",
             "Give paths that can be opened here.",
         )
 

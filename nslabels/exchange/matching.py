@@ -58,7 +58,9 @@ class Matcher:
         """The store spells a source's folder without links, and a table may spell it with them."""
         unknown = "SELECT DISTINCT parse_dirpath(path) FROM matched WHERE id IS NULL"
         real = cache(os.path.realpath)
-        linked = [folder for (folder,) in self._db.execute(unknown).fetchall() if real(folder) != folder]
+        linked = [
+            folder for (folder,) in self._db.execute(unknown).fetchall() if folder[:1] == "/" and real(folder) != folder
+        ]
         if linked:
             self._db.register("_links", pa.table({"folder": linked, "target": list(map(real, linked))}))
             self._db.execute("""

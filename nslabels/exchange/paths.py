@@ -9,10 +9,12 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels import places
 from nslabels.errors import listing, require
 from nslabels.relations.session import Connection
 from nslabels.store import Location
 from nslabels.store.images import Images, prefixes
+from nslabels.threads import map_ahead
 
 COLUMN_NAMES = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image", "img")
 _SAMPLE = 1000
@@ -23,36 +25,55 @@ def absolute(written: pa.ChunkedArray, base: str) -> pa.ChunkedArray:
     """Paths as the store spells them. Windows separators count as ours."""
     paths = pc.replace_substring(written, "\\", "/")
     joined = pc.binary_join_element_wise(os.path.join(base, ""), paths, "")
-    paths = pc.if_else(pc.starts_with(paths, "/"), paths, joined)
-    if pc.any(pc.or_(pc.match_substring(paths, "./"), pc.match_substring(paths, "//"))).as_py():
-        paths = pa.chunked_array([[os.path.normpath(path) for path in paths.to_pylist()]], pa.string())
+    paths = pc.if_else(pc.or_(pc.starts_with(paths, "/"), pc.starts_with(paths, places.S3)), paths, joined)
+    for address in pc.filter(paths, pc.match_substring_regex(paths, r"^s3://[^/]*[:@]"))[:1].to_pylist():
+        places.resolve(address)  # which refuses credentials
+    if pc.any(pc.match_substring_regex(paths, r"\./|(^|[^:])//")).as_py():
+        paths = pa.chunked_array([list(map(_normal, paths.to_pylist()))], pa.string())
     return paths
+
+
+def _normal(path: str) -> str:
+    scheme = places.S3 if places.is_remote(path) else ""
+    return scheme + os.path.normpath(path.removeprefix(scheme))
+
+
+def unslashed(folder: str) -> str:
+    return folder.rstrip("/") or "/"
 
 
 def common_folder(paths: pa.Array | pa.ChunkedArray) -> str:
     """The deepest folder above all of `paths`, ending in a separator."""
     ends = pc.min_max(paths).as_py()
-    return os.path.join(os.path.commonpath([os.path.dirname(end) for end in ends.values()]), "")
+    shared = os.path.commonprefix(list(ends.values()))  # noqa: RUF071 (commonpath would break s3://)
+    folder: str = shared[: shared.rfind("/") + 1]
+    require(
+        folder not in ("", places.S3), "A list's files must be all on this machine, or all in one bucket. Split it."
+    )
+    return folder
 
 
 def on_disk(path: str) -> str | None:
     """The file's path as the disk spells it, if it exists: macOS writes accents as separate marks."""
     others = () if path.isascii() else (unicodedata.normalize(form, path) for form in _FORMS)
-    return next(filter(os.path.isfile, chain([path], others)), None)
+    return next(filter(places.is_file, chain([path], others)), None)
+
+
+def all_on_disk(paths: list[str]) -> list[str | None]:
+    remote = paths and places.is_remote(paths[0])
+    return list(map_ahead(on_disk, paths, places.READERS) if remote else map(on_disk, paths))
 
 
 def base_on_disk(written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
     """What relative paths start from: `root`, else the table's folder, or the working one if the files are there."""
     sample = _sample(written)
-    return max(
-        _bases(table, root), key=lambda base: sum(bool(on_disk(path)) for path in absolute(sample, base).to_pylist())
-    )
+    return max(_bases(table, root), key=lambda base: sum(map(bool, all_on_disk(absolute(sample, base).to_pylist()))))
 
 
 def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
     """The same, going by which images the store knows. Here paths may also start from a folder that was added."""
     usual = _bases(table, root)
-    bases = list(dict.fromkeys(usual + ([] if root else [os.path.normpath(p) for p in prefixes(images.store)])))
+    bases = list(dict.fromkeys(usual + ([] if root else [unslashed(p) for p in prefixes(images.store)])))
     sample = _sample(written)
     tries = [pa.table({"base": pa.repeat(base, len(sample)), "path": absolute(sample, base)}) for base in bases]
     db.register("_tries", pa.concat_tables(tries))
@@ -69,8 +90,8 @@ def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, tabl
 
 
 def _bases(table: Path, root: Location | None) -> list[str]:
-    require(root is None or os.path.isdir(root), f"--root {root} is not a folder.")
-    return [os.path.realpath(root)] if root else [os.path.realpath(table.parent), os.getcwd()]
+    require(root is None or places.is_folder(places.resolve(root)), f"--root {root} is not a folder.")
+    return [places.resolve(root)] if root else [os.path.realpath(table.parent), os.getcwd()]
 
 
 def _sample(written: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,14 +1,16 @@
-"""The report's verdict, from the answers that `train` and `eval` have kept."""
+"""The report's verdict, from the answers that `train`, `run` and `eval` have kept."""
 
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
 
-from nslabels.comparison import Comparison, compare, proportion
+from nslabels.comparison import Comparison, compare, overall, proportion
 from nslabels.store import answers, lineage
 from nslabels.store.images import Images
-from nslabels.store.records import Model
+from nslabels.store.records import Model, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,27 +20,49 @@ class Verdict:
     baseline_accuracy: float
     accuracy: float
     comparison: Comparison
+    control_accuracy: float | None  # these two if `run` trained a control for the model
+    against_control: Comparison | None
+    word: str  # of both comparisons together
 
 
 def verdict(images: Images) -> Verdict | None:
-    """The newest model against the first of its teachers that has been scored: on test if both were, else on val."""
-    model = images.store.promoted_model()
-    for name, digest in reversed(_teachers(images, model) if model else []):
-        for split in ("test", "val"):
-            assert model is not None
-            before, after = answers.marked(images, digest, split), answers.marked(images, model.digest, split)
-            if before is None or after is None:
-                continue
-            _, mine, theirs = np.intersect1d(before["id"], after["id"], return_indices=True)
-            if len(mine):
-                old, new = before["right"].to_numpy()[mine], after["right"].to_numpy()[theirs]
-                return Verdict(
-                    split=split,
-                    images=len(old),
-                    baseline_accuracy=float(old.mean()),
-                    accuracy=float(new.mean()),
-                    comparison=compare(name, old, model.name, new),
-                )
+    """The last run's, if the default model is its best. Else that model against the first of its teachers.
+
+    It is on test if all were scored there, else on val.
+    """
+    store, catalog = images.store, images.store.catalog
+    model, controls = store.promoted_model(), list[Model]()
+    run = next((run for run in reversed(catalog.all(Run)) if run.verdict), None)
+    teachers = lineage.teaching(store, model)
+    if run and (model is None or model.name == run.best):
+        model, controls = (
+            catalog.get(Model, run.student or ""),
+            [catalog.get(Model, run.control)] if run.control else [],
+        )
+        teachers = lineage.teaching(store, model)
+        teachers = [each for each in teachers if each.number >= run.after_iteration] or teachers
+    for teacher, split in product(reversed(teachers), ("test", "val")):
+        assert model is not None
+        digests = [teacher.teacher_digest, model.digest, *(control.digest for control in controls)]
+        marks = [found for digest in digests if (found := answers.marked(images, digest, split)) is not None]
+        if len(marks) == len(digests) and len(
+            shared := reduce(np.intersect1d, (each["id"].to_numpy() for each in marks))
+        ):
+            old, new, *others = (each["right"].to_numpy()[np.isin(each["id"], shared)] for each in marks)
+            pairs = [compare(teacher.teacher, old, model.name, new)]
+            pairs += [
+                compare(control.name, right, model.name, new) for control, right in zip(controls, others, strict=True)
+            ]
+            return Verdict(
+                split=split,
+                images=len(old),
+                baseline_accuracy=float(old.mean()),
+                accuracy=float(new.mean()),
+                comparison=pairs[0],
+                control_accuracy=float(others[0].mean()) if others else None,
+                against_control=pairs[1] if others else None,
+                word=overall(pairs),
+            )
     return None
 
 
@@ -51,16 +75,3 @@ def rounds(images: Images) -> pa.Table:
             low, high = proportion(hits, len(marks))
             rows.append({"name": model.name, "accuracy": hits / len(marks), "low": low, "high": high})
     return pa.Table.from_pylist(rows)
-
-
-def _teachers(images: Images, model: Model) -> list[tuple[str, str]]:
-    """The name and digest of its teacher, that one's teacher, and so on."""
-    store, chain = images.store, list[tuple[str, str]]()
-    pupil: Model | None = model
-    while pupil and pupil.manifests:
-        iteration = lineage.iterations(store, pupil)[0]
-        if (iteration.teacher, iteration.teacher_digest) in chain:
-            break
-        chain.append((iteration.teacher, iteration.teacher_digest))
-        pupil = lineage.stored_model(store, iteration.teacher_digest)
-    return chain

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from nslabels import places
 from nslabels.errors import NslabelsError, require
 from nslabels.inspection import contact, pages
 from nslabels.progress import Callback, Reporter
@@ -46,7 +47,8 @@ def similar(
     source = having[-1] if having and iteration is None else opened.iteration(iteration)
     require(source.embeddings, f"Iteration {source.number} has no embeddings. Run `nslabels infer --embeddings`.")
     images, name = Images(opened), str(image) if isinstance(image, int) else os.fspath(image)
-    table: Any = lancedb.connect(opened.path).open_table(embeddings.table_name(source))
+    database = lancedb.connect(opened.path, storage_options=places.lance_options(opened.path))
+    table: Any = database.open_table(embeddings.table_name(source))
     own, vector = _vector(images, source, table.to_lance(), name)
 
     search = table.search(vector).distance_type("cosine").nprobes(_PROBES).refine_factor(_REFINE)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from nslabels.inline import framed
-from nslabels.inspection import charts, drifting, figures, judging, pages
+from nslabels.inspection import charts, drifting, figures, judging, pages, robustness
 from nslabels.inspection.tiles import make_tiles
 from nslabels.overview import status
 from nslabels.progress import Callback, Reporter
+from nslabels.relations import catalog
 from nslabels.relations.session import connect
 from nslabels.relations.views import Views
 from nslabels.store import Location, Store, failures, manifests, tables
@@ -42,7 +43,7 @@ def report(*, out: Location | None = None, store: Location | None = None, progre
     """
     opened, destination = Store.open(store), pages.check_destination(out, (".html",))
     newest, images = opened.iteration(), Images(opened)
-    manifest = next(reversed(opened.catalog.all(Manifest)), None)
+    manifest = next(reversed(opened.kept_manifests()), None)
     with connect() as db:
         views = Views(db, images)
         drifting.define_truth(views)
@@ -65,6 +66,7 @@ def report(*, out: Location | None = None, store: Location | None = None, progre
         status=status(store=store),
         newest=newest,
         verdict=verdict,
+        robustness=robustness.grids(catalog.robustness(opened)),
         without_gallery=without_gallery,
         failures=failures.read(opened).slice(0, _MOST_FAILURES).to_pylist(),
         **drawn,

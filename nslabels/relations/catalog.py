@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from nslabels.store import Store, lineage
 from nslabels.store.images import Images
-from nslabels.store.records import Iteration, Manifest, Model, Record
+from nslabels.store.records import Iteration, Manifest, Metrics, Model, Record, Robustness, Run
 
 _INT, _REAL, _TEXT, _BOOL = pa.int64(), pa.float64(), pa.string(), pa.bool_()
 
@@ -18,7 +18,7 @@ def iterations(store: Store) -> pa.Table:
     columns = {"iteration": _INT, "complete": _BOOL, "teacher": _TEXT, "images": _INT, "num_classes": _INT}
     columns |= {"top_k": _INT, "precision": _TEXT, "preprocessing": _TEXT, "teacher_digest": _TEXT}
     columns |= {"table_name": _TEXT, "images_version": _INT}
-    records = store.catalog.all(Iteration)
+    records = [record for record in store.catalog.all(Iteration) if not record.removed]
     sizes = {key: len(store.classes(key)) for key in {record.classes for record in records}}
     return _table(
         columns,
@@ -31,6 +31,7 @@ def manifests(store: Store) -> pa.Table:
     columns = {"manifest": _INT, "iteration": _INT, "predicate": _TEXT, "balance": _TEXT, "max_repeat": _INT}
     columns |= {"images": _INT, "samples": _INT, "sql": _TEXT, "digest": _TEXT, "table_name": _TEXT}
     columns |= {"images_version": _INT, "labels_version": _INT}
+    columns |= {"rules": _TEXT, "factors": pa.list_(_REAL), "removed": _BOOL}
     records = store.catalog.all(Manifest)
     return _table(columns, records, [{"manifest": r.number, "table_name": r.table} for r in records])
 
@@ -38,17 +39,46 @@ def manifests(store: Store) -> pa.Table:
 def models(store: Store) -> pa.Table:
     columns = {"name": _TEXT, "architecture": _TEXT, "init": _TEXT, "promoted": _BOOL, "val_accuracy": _REAL}
     columns |= {"manifest": _INT, "iteration": _INT, "teacher": _TEXT, "parameters": _INT, "seconds": _REAL}
-    columns |= {"recipe": _TEXT, "digest": _TEXT, "path": _TEXT}
+    columns |= {"recipe": _TEXT, "digest": _TEXT, "path": _TEXT, "run": _INT, "manifests": pa.list_(_INT)}
 
     def derived(model: Model) -> dict[str, Any]:
         row: dict[str, Any] = {"init": model.origin if model.pretrained else "scratch"}
         if model.manifests:
-            source = lineage.iterations(store, model)[-1]
-            row |= {"manifest": model.manifests[-1], "iteration": source.number, "teacher": source.teacher}
-        return row | {"path": str(store.model_folder(model.name))}
+            first, *_, last = lineage.iterations(store, model) * 2
+            row |= {"manifest": model.manifests[-1], "iteration": last.number, "teacher": first.teacher}
+        return row | {"path": store.model_folder(model.name)}
 
     records = store.catalog.all(Model)
     return _table(columns, records, map(derived, records))
+
+
+def runs(store: Store) -> pa.Table:
+    columns = {"run": _INT, "verdict": _TEXT, "best": _TEXT, "teacher": _TEXT, "student": _TEXT}
+    columns |= {"control": _TEXT, "options": _TEXT, "stages": _TEXT}
+    records = store.catalog.all(Run)
+    return _table(columns, records, [{"run": record.number} for record in records])
+
+
+def metrics(store: Store) -> pa.Table:
+    rows = [
+        {"run": model.run, "model": model.name, "step": step, "metric": metric, "value": value}
+        for model in store.catalog.all(Model)
+        if (record := store.catalog.find(Metrics, model.job + model.digest))
+        for step, metric, value in [*record.points, (model.recipe["steps"], "val_accuracy", model.val_accuracy)]
+        if value is not None
+    ]
+    schema = {"run": _INT, "model": _TEXT, "step": _INT, "metric": _TEXT, "value": _REAL}
+    return pa.Table.from_pylist(rows, pa.schema(schema))
+
+
+def robustness(store: Store) -> pa.Table:
+    return robustness_rows(store.catalog.all(Robustness))
+
+
+def robustness_rows(records: Iterable[Robustness]) -> pa.Table:
+    columns = {"model": _TEXT, "data": _TEXT, "suite": _TEXT, "measure": _TEXT, "kind": _TEXT, "level": _REAL}
+    columns |= {"value": _REAL, "in_training_noise": _BOOL, "images": _INT, "reference": _TEXT}
+    return pa.Table.from_pylist([vars(record) | row for record in records for row in record.rows], pa.schema(columns))
 
 
 def classes(store: Store) -> pa.Table:

@@ -14,6 +14,17 @@ NO_DISTANCES = "This iteration has no `distance`. It needs labelled images, and 
 
 def check_predicate(views: Views, predicate: str, relation: str, iteration: Iteration | None = None) -> None:
     """Refuse anything but a repeatable condition on `relation`, and define the relations that it names."""
+    kind = _kind(views, predicate, relation, iteration)
+    require(kind == "BOOLEAN", f"The predicate must be a condition, such as `conf > 0.3`; `{predicate}` is a {kind}.")
+
+
+def check_number(views: Views, expression: str, relation: str, iteration: Iteration | None = None) -> None:
+    kind = _kind(views, expression, relation, iteration)
+    numeric = re.fullmatch(r"FLOAT|DOUBLE|DECIMAL\(.*\)|\w*INT(EGER)?", kind)
+    require(numeric, f"The weight must be a number, such as `conf`; `{expression}` is a {kind}.")
+
+
+def _kind(views: Views, predicate: str, relation: str, iteration: Iteration | None) -> str:
     # Parsing it alone proves that it is one expression, which can't reach outside its brackets.
     code = re.sub(r"'[^']*'", "''", str(duckdb.SQLExpression(predicate)))
     require(
@@ -24,11 +35,10 @@ def check_predicate(views: Views, predicate: str, relation: str, iteration: Iter
         require(not re.search(r"\bdistance\b", code, re.IGNORECASE), NO_DISTANCES)
     define_relations(views, predicate)
     try:
-        kind = views.db.sql(f"SELECT (\n{predicate}\n) FROM {relation}").types[0]
+        return str(views.db.sql(f"SELECT (\n{predicate}\n) FROM {relation}").types[0])
     except duckdb.BinderException as error:
         require(
             '"true_label"' not in str(error),
             "A predicate can't see true_label: a selection must not use the answers. Inspect it with `nslabels sql`.",
         )
         raise
-    require(kind == "BOOLEAN", f"The predicate must be a condition, such as `conf > 0.3`; `{predicate}` is a {kind}.")

@@ -15,13 +15,15 @@ from nslabels.relations.session import connect, literal
 from nslabels.relations.views import Views
 from nslabels.store import Location, Store, failures, manifests
 from nslabels.store.images import Images
-from nslabels.store.records import Manifest
 
 _SMALL: dict[str, Callable[[Store], pa.Table]] = {
     "classes": catalog.classes,
     "iterations": catalog.iterations,
     "models": catalog.models,
     "manifests": catalog.manifests,
+    "runs": catalog.runs,
+    "metrics": catalog.metrics,
+    "robustness": catalog.robustness,
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
 RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_SMALL)
@@ -34,7 +36,7 @@ def sql(query: str, *, manifest: Location | None = None, store: Location | None 
 
     Args:
         query: DuckDB SQL over `images`, `labels`, `latest`, `drift(a, b)`, `manifest`, `classes`, `iterations`,
-            `models`, `manifests`, `corrections` and `failures`.
+            `models`, `manifests`, `runs`, `metrics`, `robustness`, `corrections` and `failures`.
         manifest: What the `manifest` relation shows. Default: `./manifest.lance`, else the newest in the store.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
     """
@@ -57,6 +59,8 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
     store, words = views.store, set(re.findall(r"\w+", text.lower()))
     if words & {"show", "information_schema"}:
         words |= set(RELATIONS)
+    words -= views.defined
+    views.defined |= words
     if "labels" in words:
         views.create("labels", views.labels(store.complete_iterations()))
     if "latest" in words:
@@ -70,7 +74,7 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
 
 
 def _manifest_rows(views: Views, location: Location | None) -> str:
-    store, stored = views.store, views.store.catalog.all(Manifest)
+    store, stored = views.store, views.store.kept_manifests()
     try:
         if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
             chosen = stored[-1]

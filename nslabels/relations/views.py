@@ -28,6 +28,7 @@ class Views:
         self._metadata = [identifier(name) for name in images.schema.names[len(SCHEMA) :]]
         self._class_lists: dict[str, str] = {}
         self._scanned: set[int] = set()
+        self.defined: set[str] = set()  # by `define_relations`
 
         roots = define(db, "roots", prefixes(self.store))
         truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
@@ -80,7 +81,7 @@ class Views:
         number = iteration.number
         if number not in self._scanned:
             self.db.register(f"_stored_labels_{number}", open_labels(self.store, iteration))
-            previous = self.store.iteration(iteration.previous) if iteration.previous else iteration
+            previous = self.store.catalog.get(Iteration, iteration.previous or number)
             names = self.class_list(iteration.classes), self.class_list(previous.classes)
             self.create(f"_labels_{number}", _named(f"_stored_labels_{number}", number, *names))
             self._scanned.add(number)

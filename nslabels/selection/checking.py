@@ -12,15 +12,21 @@ from nslabels.store.records import Manifest
 
 
 def usable_rows(store: Store, manifest: Manifest, columns: list[str], reporter: Reporter) -> pa.Table:
-    """The manifest's rows, unless some of its images have been held out or corrected since it was made."""
     rows = manifests.open_manifest(store, manifest).to_table(columns=columns)
-    read_unread(store, rows["id"].to_numpy(), reporter)
-    refuse_stale(store, manifest, rows["id"].to_numpy())
+    require_usable(store, manifest, rows["id"].to_numpy(), reporter)
     return rows
+
+
+def require_usable(store: Store, manifest: Manifest, ids: tables.Ids, reporter: Reporter) -> None:
+    """Refuse a manifest, whose `ids` these are, if some have been held out or corrected since it was made."""
+    read_unread(store, ids, reporter)
+    refuse_stale(store, manifest, ids)
 
 
 def refuse_stale(store: Store, manifest: Manifest, ids: tables.Ids) -> None:
     now, then = Images(store), Images(store, manifest.images_version)
+    if now.table.version == then.table.version:
+        return
     corrected = {*_corrections(now)} ^ {*_corrections(then)}
     for barred, what in (
         (np.array([image for image, _ in corrected], np.int64), "corrected"),

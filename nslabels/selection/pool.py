@@ -26,12 +26,15 @@ _SET_ASIDE = {
 @dataclass(frozen=True, kw_only=True)
 class Pool:
     labels: tables.ById
+    unselectable: tables.Ids
     size: int  # the iteration's images that may be selected
     left_out: Counter[str]  # pool images, by why
 
 
-def define_pool(views: Views, images: Images, iteration: Iteration, reporter: Reporter) -> Pool:
-    """Define the relations `pool` and `unselectable`."""
+def define_pool(
+    views: Views, images: Images, iteration: Iteration, far: pa.ChunkedArray | None, reporter: Reporter
+) -> Pool:
+    """Define the relations `pool` and `unselectable`. The latter takes in the ids `far` too."""
     db, store = views.db, views.store
     labels = tables.ById(open_labels(store, iteration))
     barred = images.read(["split", "excluded"], "NOT selectable")
@@ -40,7 +43,9 @@ def define_pool(views: Views, images: Images, iteration: Iteration, reporter: Re
 
     human = human_labels(images, store.classes(iteration.classes))
     foreign = human.filter(pc.less(human["label_id"], 0))["id"]
-    unselectable = pa.chunked_array([*barred["id"].chunks, *foreign.chunks], pa.int64()).unique()
+    # A person's label outweighs a distance.
+    distant = [] if far is None else far.filter(pc.invert(pc.is_in(far, human["id"]))).chunks
+    unselectable = pa.chunked_array([*barred["id"].chunks, *foreign.chunks, *distant], pa.int64()).unique()
     size = iteration.images - int((labels.positions(unselectable.to_numpy()) >= 0).sum())
     require(
         size,
@@ -63,7 +68,7 @@ def define_pool(views: Views, images: Images, iteration: Iteration, reporter: Re
             reporter.note(text.format(left_out[reason]))
     if waiting := images.count - len(unselectable) - size:
         reporter.note(f"{waiting:,} pool images have no label in iteration {iteration.number}.")
-    return Pool(labels=labels, size=size, left_out=left_out)
+    return Pool(labels=labels, unselectable=unselectable.to_numpy(), size=size, left_out=left_out)
 
 
 def _corrected(rows: str, classes: str) -> str:

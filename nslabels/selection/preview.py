@@ -1,18 +1,16 @@
-"""How precise a selection would be, going by the val images that pass the same tests."""
+"""How precise a selection would be, by the val images that pass the same tests: the relation `_val`."""
 
 import numpy as np
 import pyarrow as pa
 
 from nslabels.comparison import proportion
 from nslabels.relations.session import Connection, array
-from nslabels.store.images import SCORABLE, Images
 
 THRESHOLDS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-def with_precision(db: Connection, images: Images, summary: pa.Table, predicate: str | None) -> pa.Table:
+def with_precision(db: Connection, source: str, summary: pa.Table, predicate: str | None) -> pa.Table:
     """The per-class `summary` of the selection that `db` has just made, with each class's precision on val."""
-    db.register("_val", images.read(["true_label"], f"split = 'val' AND {SCORABLE}"))
     # A class that is cut to its most confident images is judged on val images at least as confident.
     found = db.sql(f"""
         WITH floors AS (
@@ -20,21 +18,21 @@ def with_precision(db: Connection, images: Images, summary: pa.Table, predicate:
             GROUP BY ALL
         )
         SELECT label_id, count(*) AS n, count_if(label = true_label)::BIGINT AS hits
-        FROM (SELECT id, label, label_id, conf FROM pool WHERE (\n{predicate or "true"}\n))
+        FROM (SELECT id, label, label_id, conf FROM {source} WHERE (\n{predicate or "true"}\n))
         JOIN _val USING (id) LEFT JOIN floors USING (label_id)
         WHERE conf >= coalesce(least, 0) GROUP BY ALL""").fetchnumpy()
     counts, hits = (np.bincount(found["label_id"], found[name], len(summary)).astype(int) for name in ("n", "hits"))
     return _extended(summary, hits, counts)
 
 
-def by_threshold(db: Connection, pool_size: int) -> pa.Table:
-    """What `conf > threshold` alone would keep of the pool, and its precision. Call after `with_precision`."""
+def by_threshold(db: Connection, source: str, pool_size: int) -> pa.Table:
+    """What `conf > threshold` alone would keep of the pool, and its precision."""
     # Stored confidences are float32, as a threshold typed in a predicate becomes.
     passed = f"len([t FOR t IN {array(THRESHOLDS)}::FLOAT[] IF conf > t])"
-    pool = db.sql(f"SELECT {passed} AS k, count(*) AS n FROM pool ANTI JOIN unselectable USING (id) GROUP BY ALL")
+    pool = db.sql(f"SELECT {passed} AS k, count(*) AS n FROM {source} ANTI JOIN unselectable USING (id) GROUP BY 1")
     val = db.sql(f"""
         SELECT {passed} AS k, count(*) AS n, count_if(label = true_label)::BIGINT AS hits
-        FROM pool JOIN _val USING (id) GROUP BY ALL""").fetchnumpy()
+        FROM {source} JOIN _val USING (id) GROUP BY ALL""").fetchnumpy()
 
     def above(rows: dict[str, np.ndarray], name: str) -> np.ndarray:
         return np.bincount(rows["k"], rows[name], len(THRESHOLDS) + 1)[::-1].cumsum()[::-1][1:].astype(int)

@@ -1,24 +1,26 @@
 """`query`: filter and balance an iteration into a manifest."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import NslabelsError, require
+from nslabels.errors import NslabelsError, listing, require
 from nslabels.inline import Inline
 from nslabels.progress import Callback, Reporter
-from nslabels.relations.predicates import check_predicate
+from nslabels.relations.predicates import check_number, check_predicate
 from nslabels.relations.session import Connection, connect
 from nslabels.relations.statement import explained
 from nslabels.relations.views import Views
-from nslabels.selection import preview, script, summary
-from nslabels.selection.pool import define_pool
-from nslabels.selection.shares import estimate_shares
+from nslabels.selection import preview, rules, script, shares, summary
+from nslabels.selection.domain import find_foreign
+from nslabels.selection.pool import Pool, define_pool
+from nslabels.selection.shares import Prior
 from nslabels.store import Location, Store, manifests, tables
-from nslabels.store.images import Images
+from nslabels.store.images import SCORABLE, Images
+from nslabels.store.records import Iteration
 
 _MOST_SAMPLES = 10**12
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
@@ -40,6 +42,7 @@ class Selection(Inline):
     classes: pa.Table  # label, candidates, images, samples, max_repeats; in a dry run also its precision on val
     thresholds: pa.Table | None  # in a dry run: coverage and precision at each of several confidences
     sql: str
+    explained: bool
     notes: list[str]
 
 
@@ -48,9 +51,16 @@ def query(
     *,
     balance: int | Literal["auto"] | None = None,
     max_repeat: int | None = None,
+    align: Prior | None = None,
+    in_domain: bool = False,
+    top_share: float | None = None,
+    adaptive: bool = False,
+    target_precision: float | None = None,
+    weight: str | None = None,
     iteration: int | None = None,
     out: Location | None = manifests.DEFAULT_PATH,
     dry_run: bool = False,
+    explain: bool = False,
     store: Location | None = None,
     progress: Callback | None = None,
 ) -> Selection:
@@ -61,57 +71,88 @@ def query(
         balance: Samples for each class: its most confident images, repeated if it has too few. With `"auto"`, each
             class gets its estimated share of the pool. Default: every candidate once.
         max_repeat: The most times that one image may appear.
+        align: Rescale the teacher's probabilities until the classes have the pool's estimated shares (`auto`), the
+            labelled set's, or equal ones. The predicate and the student get the rescaled labels.
+        in_domain: If many pool images are further from the labelled ones than held-out images are, leave those out
+            before all else. It goes by the newest `distance` up to this iteration.
+        top_share: Keep this share of each class, the most confident first.
+        adaptive: Give each class a threshold of its own, lower for those that the teacher finds hard.
+        target_precision: Use the lowest threshold that has this precision on val.
+        weight: A SQL expression, such as `conf`, for how much each image counts in the loss. Default: 1.
         iteration: Which labels to select from. Default: the newest complete iteration.
         out: Where to write a copy of the manifest. With None it is only in the store.
         dry_run: Write nothing, and estimate on val how precise the selection and other thresholds would be.
+        explain: A dry run that shows the SQL, which is also in every result's `sql`.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
         progress: Called with each `Notice`.
     """
-    require(
-        balance in (None, "auto") or (isinstance(balance, int) and 0 < balance <= _MOST_SAMPLES),
-        f"--balance must be `auto` or a whole number from 1 to {_MOST_SAMPLES:,}, not {balance}.",
-    )
-    require(max_repeat is None or (isinstance(max_repeat, int) and max_repeat > 0), "--max-repeat must be 1 or more.")
-    opened, reporter = Store.open(store), Reporter(progress)
+    check_options(balance, max_repeat, align, top_share, target_precision)
+    used = {"align": align, "top_share": top_share, "adaptive": adaptive, "target_precision": target_precision}
+    used |= {"in_domain": in_domain, "weight": weight}
+    opened, reporter, dry_run = Store.open(store), Reporter(progress), dry_run or explain
     source, images = opened.iteration(iteration), Images(opened)
     classes = opened.classes(source.classes)
     destination = None if out is None or dry_run else manifests.check_destination(opened, out)
+    require(not align or source.top_k > 1, f"Iteration {source.number} has only top classes, so it can't be aligned.")
 
     with connect() as db:
-        views = Views(db, images, predicate or "", selecting=True)
-        pool = define_pool(views, images, source, reporter)
-        sql = script.candidates(predicate, source.images, images.count)
-        with explained("The predicate"):
+        views, relation = Views(db, images, f"{predicate or ''}\n{weight or ''}", selecting=True), "pool"
+        sql, foreign = find_foreign(views, source, reporter) if in_domain else ("", None)
+        pool = define_pool(views, images, source, foreign, reporter)
+        if dry_run or target_precision:
+            db.register("_val", images.read(["true_label"], f"split = 'val' AND {SCORABLE}"))
+        predicted, wanted = _shares(db, images, source, pool, align) if balance or align else (np.empty(0),) * 2
+        factors = shares.Sample(pool.labels.table, pool.unselectable, len(classes)).factors(wanted) if align else None
+
+        def execute(statements: str) -> None:
+            nonlocal sql
+            db.execute(statements)
+            sql += statements
+
+        with explained("The predicate" if weight is None else "The predicate or the weight"):
             if predicate is not None:
                 check_predicate(views, predicate, "pool", source)
-            db.execute(sql)
+            if weight is not None:
+                check_number(views, weight, "pool", source)
+            if factors:
+                execute(rules.aligned(factors, views.class_list(source.classes)))
+                relation = "aligned"
+            unfiltered = relation
+            if adaptive:
+                execute(rules.adaptive(relation))
+                relation = "adapted"
+            if target_precision:
+                execute(rules.precise(db, relation, predicate, target_precision))
+                relation = "precise"
+            execute(script.candidates(relation, predicate, weight, source.images, images.count))
+            if weight is not None:
+                _check_weights(db)
         count = db.execute("SELECT sum(n) FROM histogram").fetchall()[0][0]
         if not count:
-            raise NslabelsError(_nothing_passed(db, predicate, source.number))
+            raise NslabelsError(_nothing_passed(db, unfiltered, predicate, source.number))
 
-        shares = estimate_shares(db, images, pool.labels, classes) if balance else np.empty(0)
-        quota = np.rint(shares * count).clip(1).astype(int).tolist() if balance == "auto" else balance
-        balancing = script.balance(quota, max_repeat)
-        db.execute(balancing)
-        sql += balancing
+        quota = np.rint(wanted * count).clip(1).astype(int).tolist() if balance == "auto" else balance
+        execute(script.balance(quota, top_share, max_repeat))
         table = summary.by_class(classes, db.table("quotas").to_arrow_table())
         totals = {name: pc.sum(table[name]).as_py() for name in ("images", "samples")}
 
         if predicate is not None and count == pool.size:
             reporter.note(f"The predicate removed nothing: all {pool.size:,} pool images pass it.")
-        for text in summary.remarks(table, images.class_counts()):
+        # Alignment would hide a collapse.
+        for text in summary.remarks(table, predicted if align else None, images.class_counts()):
             reporter.note(text)
-        if isinstance(balance, int):
-            for text in summary.forced_balance(shares[table["candidates"].to_numpy() > 0]):
+        if isinstance(balance, int) and align in (None, "auto"):
+            for text in summary.forced_balance(wanted[table["candidates"].to_numpy() > 0]):
                 reporter.note(text)
 
         manifest, thresholds = None, None
         if dry_run:
-            table = preview.with_precision(db, images, table, predicate)
-            thresholds = preview.by_threshold(db, pool.size)
+            table = preview.with_precision(db, relation, table, predicate)
+            thresholds = preview.by_threshold(db, unfiltered, pool.size)
         else:
             rows = db.sql(f"""
-                SELECT id, {views.class_list(source.classes)}[label_id + 1] AS label, conf, repeats, 1 AS weight
+                SELECT id, {views.class_list(source.classes)}[label_id + 1] AS label, conf, repeats,
+                       {"1" if weight is None else "weight"} AS weight
                 FROM (FROM selected ORDER BY id)""").to_arrow_reader(tables.FRAGMENT_ROWS)
             manifest = manifests.save(
                 opened,
@@ -122,6 +163,8 @@ def query(
                 predicate=predicate,
                 balance=balance,
                 max_repeat=max_repeat,
+                rules={name: value for name, value in used.items() if value},
+                factors=factors,
                 sql=sql,
                 **totals,
             )
@@ -138,17 +181,68 @@ def query(
         classes=table,
         thresholds=thresholds,
         sql=sql,
+        explained=explain,
         notes=reporter.notes,
         **totals,
     )
 
 
-def _nothing_passed(db: Connection, predicate: str | None, iteration: int) -> str:
-    found = db.execute(
-        "SELECT quantile_cont(conf, ?) FROM pool ANTI JOIN unselectable USING (id)", [list(_QUANTILES.values())]
-    ).fetchall()[0][0]
+def check_options(
+    balance: object, max_repeat: object, align: object, top_share: float | None, target_precision: float | None
+) -> None:
+    require(
+        balance in (None, "auto") or (isinstance(balance, int) and 0 < balance <= _MOST_SAMPLES),
+        f"--balance must be `auto` or a whole number from 1 to {_MOST_SAMPLES:,}, not {balance}.",
+    )
+    require(max_repeat is None or (isinstance(max_repeat, int) and max_repeat > 0), "--max-repeat must be 1 or more.")
+    require(align in (None, *get_args(Prior)), f"--align must be one of {listing(get_args(Prior))}, not {align}.")
+    for name, value in (("--top-share", top_share), ("--target-precision", target_precision)):
+        require(value is None or 0 < value <= 1, f"{name} must be above 0 and at most 1, not {value}.")
+    require(
+        top_share is None or not isinstance(balance, int),
+        "--balance N already says how many of each class to keep. Leave out --top-share, or use --balance auto.",
+    )
+
+
+def check_expressions(store: Store, predicate: str | None, weight: str | None) -> None:
+    """Refuse now what `query` would refuse of any iteration to come."""
+    with connect() as db, explained("The predicate or the weight"):
+        views = Views(db, Images(store), f"{predicate or ''}\n{weight or ''}", selecting=True)
+        views.create("pool", f"SELECT * EXCLUDE (true_label) FROM ({views.labels([])})")
+        if predicate is not None:
+            check_predicate(views, predicate, "pool")
+        if weight is not None:
+            check_number(views, weight, "pool")
+
+
+def _shares(
+    db: Connection, images: Images, iteration: Iteration, pool: Pool, prior: Prior | None
+) -> tuple[shares.Shares, shares.Shares]:
+    """The shares that the teacher gives the classes, and those that they should have."""
+    classes = images.store.classes(iteration.classes)
+    found = db.sql("SELECT label_id, count(*) AS n FROM pool ANTI JOIN unselectable USING (id) GROUP BY ALL")
+    counts = found.fetchnumpy()
+    predicted = np.bincount(counts["label_id"], counts["n"], len(classes)) / pool.size
+    if prior == "equal":
+        return predicted, np.full(len(classes), 1 / len(classes))
+    if prior == "labeled":
+        require(images.class_counts(), "--align labeled needs labelled images. Use --align equal or auto.")
+        return predicted, shares.labeled_shares(images, classes)
+    return predicted, shares.estimate(images, iteration, pool.labels, predicted, pool.unselectable)
+
+
+def _check_weights(db: Connection) -> None:
+    query = "SELECT count_if((weight >= 0 AND isfinite(weight)) IS NOT TRUE), max(weight) FROM candidates"
+    bad, most = db.execute(query).fetchall()[0]
+    require(not bad, f"--weight is negative, null or not finite for {bad or 0:,} images. Mend the expression.")
+    require(most != 0, "--weight is 0 for every image, so a student would learn nothing from them.")
+
+
+def _nothing_passed(db: Connection, relation: str, predicate: str | None, iteration: int) -> str:
+    query = f"SELECT quantile_cont(conf, ?) FROM {relation} ANTI JOIN unselectable USING (id)"
+    found = db.execute(query, [list(_QUANTILES.values())]).fetchall()[0][0]
     quantiles = ", ".join(f"{name} {value:.3f}" for name, value in zip(_QUANTILES, found, strict=True))
     return (
-        f"No pool image of iteration {iteration} satisfies `{predicate}`, so no manifest was written. "
+        f"No pool image of iteration {iteration} satisfies `{predicate or 'the rules'}`, so no manifest was written. "
         f"Loosen the predicate. The pool's confidence quantiles: {quantiles}."
     )

@@ -12,11 +12,12 @@ _BUCKETS = 256
 _MOST_HELD = 100_000_000
 
 
-def candidates(predicate: str | None, rows: int, ids: int) -> str:
+def candidates(source: str, predicate: str | None, weight: str | None, rows: int, ids: int) -> str:
     """Filter, and count each class's candidates in buckets of rank. `ids` is above the highest id."""
+    weighed = "" if weight is None else f", (\n    {weight}\n)::FLOAT AS weight"
     return f"""\
 CREATE {"TABLE" if rows <= _MOST_HELD else "VIEW"} candidates AS
-SELECT id, label_id, conf FROM (FROM pool WHERE (
+SELECT id, label_id, conf{weighed} FROM (FROM {source} WHERE (
     {predicate or "true"}
 )) ANTI JOIN unselectable USING (id);
 
@@ -30,9 +31,11 @@ SELECT label_id, bucket(conf, id) AS bucket, count(*) AS n FROM candidates GROUP
 """
 
 
-def balance(quota: int | Sequence[int] | None, max_repeat: int | None) -> str:
-    """Give each class its `quota` of samples: one for all, one by label id, or (None) its own count."""
+def balance(quota: int | Sequence[int] | None, share: float | None, max_repeat: int | None) -> str:
+    """Give each class that `share` of its `quota` of samples: one for all, one by label id, or its own count."""
     wanted = "n" if quota is None else str(quota) if isinstance(quota, int) else f"{array(quota)}[label_id + 1]"
+    if share:
+        wanted = f"ceil({share:.12f} * {wanted})::BIGINT"
     capped = f"least({wanted}, n * {max_repeat})" if max_repeat else wanted
     quotas = f"""
 -- Every candidate of a class appears `base` times, and its `extra` most confident once more.
@@ -40,11 +43,11 @@ CREATE TABLE quotas AS
 SELECT label_id, n, {capped} AS quota, quota // n AS base, quota % n AS extra
 FROM (SELECT label_id, sum(n)::BIGINT AS n FROM histogram GROUP BY ALL);
 """
-    return quotas + (_ALL if quota is None else _RANKED)
+    return quotas + (_ALL if quota is None and not share else _RANKED)
 
 
 _ALL = """
-CREATE VIEW selected AS SELECT id, label_id, conf, 1 AS repeats FROM candidates;
+CREATE VIEW selected AS SELECT *, 1 AS repeats FROM candidates;
 """
 
 _RANKED = """
@@ -60,8 +63,7 @@ FROM (SELECT *, bucket(conf, id) AS bucket FROM candidates) JOIN boundaries USIN
 QUALIFY row_number() OVER (PARTITION BY label_id ORDER BY conf DESC, id) = place;
 
 CREATE VIEW selected AS
-SELECT id, label_id, conf,
-       base + if(conf > last_conf OR (conf = last_conf AND id <= last_id), 1, 0) AS repeats
+SELECT candidates.*, base + if(conf > last_conf OR (conf = last_conf AND id <= last_id), 1, 0) AS repeats
 FROM candidates JOIN (FROM quotas LEFT JOIN cuts USING (label_id)) USING (label_id)
 WHERE repeats > 0;
 """

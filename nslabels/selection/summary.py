@@ -30,7 +30,8 @@ def by_class(classes: list[str], quotas: pa.Table) -> pa.Table:
     )
 
 
-def remarks(summary: pa.Table, labeled: Counter[str]) -> Iterator[str]:
+def remarks(summary: pa.Table, predicted: NDArray[np.float64] | None, labeled: Counter[str]) -> Iterator[str]:
+    """`predicted` is the teacher's own shares, where the candidates' are not."""
     names = np.array(summary["label"].to_pylist(), object)
     candidates, repeats = summary["candidates"].to_numpy(), summary["max_repeats"].to_numpy()
     if len(empty := names[candidates == 0]):
@@ -40,13 +41,14 @@ def remarks(summary: pa.Table, labeled: Counter[str]) -> Iterator[str]:
         yield f"{len(heavy):,} classes are heavily repeated: {worst}. --max-repeat caps that."
 
     # The fewest classes that hold nearly all candidates, against what the labelled images lead one to expect.
+    subject, candidates = ("candidates", candidates) if predicted is None else ("teacher's labels", predicted)
     order = np.argsort(-candidates, stable=True)
     held = candidates[order].cumsum() / candidates.sum()
     top = order[: np.searchsorted(held, _COLLAPSED_SHARE) + 1]
     expected = sum(labeled[name] for name in names[top]) / labeled.total() if labeled else 1
     if expected <= held[len(top) - 1] / 1.8:
         yield (
-            f"{held[len(top) - 1]:.0%} of the candidates are in {len(top):,} of {len(names):,} classes "
+            f"{held[len(top) - 1]:.0%} of the {subject} are in {len(top):,} of {len(names):,} classes "
             f"({listing(names[top], 5)}), which have {expected:.0%} of the labelled images. "
             "Unless the pool really is like that, the teacher has collapsed."
         )

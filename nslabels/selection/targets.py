@@ -24,10 +24,16 @@ class Rule:
     hard: bool = False
     temperature: float = 1.0
     smoothing: float = SMOOTHING
+    factors: list[float] | None = None  # the manifest's alignment
 
     def targets(self, labels: pa.Table | pa.RecordBatch) -> NDArray[np.float32]:
         """(n, classes) from `Targets.labels`, each row summing to 1."""
         top_ids, top_probs = tables.matrix(labels["top_ids"]), tables.matrix(labels["top_probs"]).clip(1e-30)
+        if self.factors:
+            scaled = top_probs * np.array(self.factors)[top_ids]
+            order = np.argsort(-scaled, axis=1, stable=True)
+            scaled *= top_probs.sum(1, keepdims=True) / scaled.sum(1, keepdims=True)
+            top_ids, top_probs = (np.take_along_axis(x, order, 1) for x in (top_ids, scaled.astype(np.float32)))
         # An imported confidence can be below an even share of the rest, and its label must still lead.
         soft = np.minimum(probabilities(top_ids, top_probs, self.classes), top_probs[:, :1])
         # Scaling the top to 1 first keeps a low temperature from underflowing a whole row.
@@ -53,7 +59,9 @@ class Targets:
     ) -> None:
         iteration = replace(store.iteration(manifest.iteration), version=manifest.labels_version)
         self.classes = store.classes(iteration.classes)
-        self.rule = Rule(classes=len(self.classes), hard=hard, temperature=temperature, smoothing=smoothing)
+        self.rule = Rule(
+            classes=len(self.classes), hard=hard, temperature=temperature, smoothing=smoothing, factors=manifest.factors
+        )
         self._labels = tables.ById(open_labels(store, iteration))
         self._human = human_labels(Images(store, manifest.images_version), self.classes)
 

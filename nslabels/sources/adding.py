@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -85,9 +86,9 @@ def add(
     """Register images. Only what is new is added.
 
     Args:
-        source: A folder (with one sub-folder for each class, if labelled); a CSV, TSV, JSON Lines or Parquet list of
-            paths; a zip or tar file, or a folder of them; or a Hugging Face dataset: saved, as Parquet, by its name
-            on the hub, or the object itself.
+        source: A folder, here or on S3 (with one sub-folder for each class, if labelled); a CSV, TSV, JSON Lines or
+            Parquet list of paths; a zip or tar file, or a folder of them; or a Hugging Face dataset: saved, as
+            Parquet, by its name on the hub, or the object itself.
         as_: What the images are for. New images join the pool by default; known ones move only if this is given.
         val_fraction: The share of each class of a labelled source to hold out as val.
         group: A metadata column, such as `site`. Its values are held out whole, and from then on no image that
@@ -127,7 +128,7 @@ def add(
         root=None if root is None else os.fspath(root),
         skip_missing=skip_missing,
     )
-    found = open_source(source, reading, target.path)
+    found = open_source(source, reading, Path(target.path))
     return register(target, found, as_, Reporter(progress), val_fraction, group)
 
 
@@ -170,7 +171,7 @@ def register(
         if split in WITH_LABELS:
             _note_overlaps(images, reporter)
     return Added(
-        store=str(store.path),
+        store=store.path,
         split=split or "unlabeled",
         **{name: counts[name] for name in ("added", "known", "moved", "changed", "gone")},
         failed=len(registry.failed),

@@ -24,6 +24,7 @@ class Entry:
     data: bytes | None = None  # None for a loose file, which is read where it lies
     metadata: dict[str, Any] | None = None
     problem: str | None = None  # why it can't be used, if the source knows already
+    stamp: tuple[int, int] | None = None  # a loose file's size and time, if the source knows already
 
 
 @dataclass(frozen=True, kw_only=True)

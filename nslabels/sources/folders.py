@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from nslabels import places
 from nslabels.errors import require
 from nslabels.sources import layout
-from nslabels.sources.entries import Reading, Source
+from nslabels.sources.entries import Entry, Reading, Source
 
 
 def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
@@ -18,20 +19,41 @@ def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
         require(not reading.needs_labels, "A single file has no class. Add the folder that holds the class folders.")
         entry = layout.entry(path.name, None, False)
         return Source(location=str(path.parent), loose=True, entries=[entry], total=1)
+    return _images(str(path), lambda: walk(path, skip), reading, {})
 
+
+def read_remote_folder(folder: str, reading: Reading) -> Source:
+    reading.allow_only("a folder on S3")
+    places.require_bucket(folder)
+    require(
+        not places.is_file(folder),
+        f"{folder} is a file. From S3, add a folder of images; or download a list, whose paths may start with s3://.",
+    )
+    stamps = {name: (size, mtime) for name, size, mtime in places.items(folder)}
+    return _images(folder, stamps.keys, reading, stamps)
+
+
+def _images(
+    folder: str, names: Callable[[], Iterable[str]], reading: Reading, stamps: dict[str, tuple[int, int]]
+) -> Source:
     # Counting first gives the progress bar its total, and finds a wrong folder before anything is written.
     ignored, folders = Counter[str](), Counter[str | None]()
-    for name in walk(path, skip):
+    for name in names():
         if layout.is_image(name):
             folders[layout.first_folder(name)] += 1
         else:
             ignored[layout.kind_of(name)] += 1
-    layout.require_images(path, folders.total(), ignored)
+    layout.require_images(folder, folders.total(), ignored)
     if reading.needs_labels:
-        layout.require_classes(path, folders, "Add each of them on its own.")
-    names = filter(layout.is_image, walk(path, skip))
-    entries = (layout.entry(name, layout.first_folder(name), reading.needs_labels) for name in names)
-    return Source(location=str(path), loose=True, entries=entries, total=folders.total(), whole=("",), ignored=ignored)
+        layout.require_classes(folder, folders, "Add each of them on its own.")
+
+    def entries() -> Iterator[Entry]:
+        for name in filter(layout.is_image, names()):
+            entry = layout.entry(name, layout.first_folder(name), reading.needs_labels)
+            entry.stamp = stamps.get(name)
+            yield entry
+
+    return Source(location=folder, loose=True, entries=entries(), total=folders.total(), whole=("",), ignored=ignored)
 
 
 def walk(folder: Path, skip: Path, base: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """Looking at one entry's bytes, unless they can't have changed."""
 
-import os
 from typing import Any, NamedTuple
 
+from nslabels import places
 from nslabels.pixels import Facts, content_hash, examine
 from nslabels.pixels.unusable import Unusable, check_bytes
 from nslabels.sources.entries import Entry
-from nslabels.store.files import read_file
+from nslabels.store.files import read_file, unreadable
 
 Row = dict[str, Any]  # of the `images` table
 
@@ -33,15 +33,19 @@ def inspect(entry: Entry, path: str, known: Row | None, *, distrust: bool) -> Co
     try:
         data, mtime = entry.data, 0
         if data is None:
-            stat = os.stat(path)
-            mtime = stat.st_mtime_ns
-            if known and not distrust and (known["file_size"], known["file_mtime"]) == (stat.st_size, mtime):
+            size, mtime = entry.stamp or _stamp(path)
+            if known and not distrust and (known["file_size"], known["file_mtime"]) == (size, mtime):
                 return None
             data = read_file(path)
         check_bytes(len(data))
         digest = content_hash(data)
         return None if known and known["hash"] == digest else Content(digest, len(data), mtime, examine(data))
-    except OSError as error:
-        return f"can't be read: {error.strerror}"
     except Unusable as error:
         return str(error)
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    try:
+        return places.stamp(path)
+    except OSError as error:
+        raise unreadable(path, error) from None

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pyarrow as pa
 
+from nslabels import places
 from nslabels.relations.session import connect, define
 from nslabels.store import tables
 from nslabels.store.images import GONE, Images, prefix, prefixes
@@ -31,13 +32,17 @@ def missing(images: Images, root: Root, scopes: tuple[str, ...], unseen: tables.
     if not len(unseen) or not scopes:
         return []
     rows = under(images, root, "FROM here SEMI JOIN other USING (id)", pa.table({"id": unseen})).to_pylist()
-    return [r["id"] for r in rows if r["full_path"].startswith(scopes) and not os.path.lexists(r["full_path"])]
+    return [r["id"] for r in rows if r["full_path"].startswith(scopes) and not _exists(r["full_path"])]
+
+
+def _exists(path: str) -> bool:
+    return places.is_file(path) if places.is_remote(path) else os.path.lexists(path)
 
 
 def superseded(images: Images) -> list[int]:
     """Images whose whole folder has vanished, and that have a copy in the same split elsewhere to take over."""
     store = images.store
-    lost = [r.number for r in store.catalog.all(Root) if r.loose and not os.path.isdir(prefix(store, r))]
+    lost = [r.number for r in store.catalog.all(Root) if r.loose and not places.is_folder(prefix(store, r))]
     if not lost:
         return []
     with connect() as db:

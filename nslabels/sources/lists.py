@@ -32,7 +32,7 @@ def read_list(path: Path, reading: Reading) -> Source:
 
     written = sheet.required_text(rows, sheet.key)
     files = paths.absolute(written, paths.base_on_disk(written, path, reading.root)).to_pylist()
-    found = list(map(paths.on_disk, files))
+    found = paths.all_on_disk(files)
     missing = {row for row, file in enumerate(found) if file is None}
     files = [spelt or file for spelt, file in zip(found, files, strict=True)]
     advice = "Paths are read from the list's own folder; name another with --root"
@@ -54,7 +54,7 @@ def read_list(path: Path, reading: Reading) -> Source:
             yield Entry(files[row][len(folder) :], labels[row], None, details[row], problem)
 
     return Source(
-        location=os.path.normpath(folder),
+        location=paths.unslashed(folder),
         loose=True,
         entries=entries(),
         total=len(first),

@@ -6,12 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from nslabels import places
 from nslabels.errors import require
 from nslabels.exchange import sheets
 from nslabels.sources import layout
 from nslabels.sources.archives import is_archive, read_archives
 from nslabels.sources.entries import Reading, Source
-from nslabels.sources.folders import read_folder, walk
+from nslabels.sources.folders import read_folder, read_remote_folder, walk
 from nslabels.sources.lists import read_list
 
 
@@ -20,6 +21,8 @@ def open_source(source: Any, reading: Reading, store: Path) -> Source:
         return _read_dataset(source, reading)
     name = os.fspath(source)
     require(name, "The source is empty. Name a folder, a list, an archive or a dataset.")
+    if "://" in name:
+        return read_remote_folder(places.resolve(name), reading)
     path = Path(name).expanduser().resolve()
     if not path.exists():
         require(reading.split, f"There is no file or folder {name}. Check the path; for a hub dataset, add --split.")

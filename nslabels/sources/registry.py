@@ -1,6 +1,6 @@
 """Reconciling a source's entries with what the store already knows of them."""
 
-import os
+import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from nslabels import places
 from nslabels.progress import Reporter
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.inspection import Content, Row, inspect
@@ -21,9 +22,10 @@ from nslabels.store.images import GONE, WITH_LABELS, Images, Split, prefix
 from nslabels.store.revision import conform, revise
 from nslabels.threads import cores, map_ahead
 
-# Each chunk is one commit, so a long `add` that is stopped keeps its work.
+# Each chunk is a commit, so a long `add` that is stopped keeps its work.
 CHUNK_ENTRIES = 250_000
 CHUNK_BYTES = 512 << 20
+CHUNK_SECONDS = 60.0
 _TASK_ENTRIES = 128
 
 
@@ -58,13 +60,20 @@ class Registry:
             self._store.catalog.refresh()
             images = Images(self._store)
             columns = Columns(images.schema, self._source.metadata)
+            for name in columns.turned_to_text:
+                self._reporter.note(f"Column {name} holds another type here than in the store, so it is now text.")
             pairs = list(zip(chunk, self._known(images, columns, chunk), strict=True))
-            tasks = (pairs[start : start + _TASK_ENTRIES] for start in range(0, len(pairs), _TASK_ENTRIES))
+            size, workers = (4, places.READERS) if places.is_remote(self._prefix) else (_TASK_ENTRIES, min(cores(), 16))
+            tasks = (pairs[start : start + size] for start in range(0, len(pairs), size))
             contents: list[Content | str | None] = []
-            for results in map_ahead(self._inspect, tasks, min(cores(), 16)):
+            committed, due = 0, time.monotonic() + CHUNK_SECONDS
+            for results in map_ahead(self._inspect, tasks, workers):
                 contents += results
                 self._reporter.advance(task, done + len(contents), total)
-            self._commit(images, columns, ((*pair, content) for pair, content in zip(pairs, contents, strict=True)))
+                if len(contents) == len(pairs) or time.monotonic() > due:
+                    some = zip(pairs[committed:], contents[committed:], strict=False)
+                    images = self._commit(images, columns, ((*pair, content) for pair, content in some))
+                    committed, due = len(contents), time.monotonic() + CHUNK_SECONDS
             done += len(chunk)
         if done != total:
             self._reporter.advance(task, done, done)
@@ -86,7 +95,8 @@ class Registry:
 
     def _commit(
         self, images: Images, columns: Columns, results: Iterable[tuple[Entry, Row | None, Content | str | None]]
-    ) -> None:
+    ) -> Images:
+        """Returns the table as this commit left it: what we know of later entries is no newer than that."""
         rows: list[Row] = []
         ids, kept, mended, depths, next_id = [], {}, set(), set(), images.count
         for entry, known, content in results:
@@ -111,15 +121,13 @@ class Registry:
 
         for root, kind, white in sorted(depths, reverse=True):
             raise_white(self._store, root, kind, white, self._reporter)
-        for name in columns.turned_to_text:
-            self._reporter.note(f"Column {name} holds another type here than in the store, so it is text from now on.")
         failures.update(self._store, self.failed, lambda failure: failure.path in mended)
         if kept and self._blobs:
             uri = self._store.uri(self._blobs)
             tables.append(uri, pa.table([list(kept), list(kept.values())], schema=BLOBS), tables.find(uri), merge=False)
-        if rows:
-            revise(images, pa.Table.from_pylist(rows, columns.schema))
+        version = revise(images, pa.Table.from_pylist(rows, columns.schema)) if rows else None
         self._ids.append(np.array(ids, np.int64))
+        return Images(self._store, version) if version else images
 
     def _row(self, entry: Entry, known: Row | None, content: Content | None) -> Row:
         """What an entry's row should say, but for its metadata and any new identity."""
@@ -165,7 +173,7 @@ class Registry:
         def is_stale(failure: Failure) -> bool:
             """An archive in a folder is a source of its own."""
             archive, inside, _ = failure.path.removeprefix(self._prefix).partition("#")
-            apart = self._source.loose and inside and os.path.isfile(self._prefix + archive)
+            apart = self._source.loose and inside and places.is_file(self._prefix + archive)
             return failure.path.startswith(scopes) and not apart
 
         failures.update(self._store, self.failed, is_stale)

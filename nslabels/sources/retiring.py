@@ -38,7 +38,7 @@ def retire(*paths: Location, where: str | None = None, dry_run: bool = False, st
             check_predicate(views, where, "images")
             conditions.append(f"(\n{where}\n)")
         if paths:
-            spellings = [form for path in paths for form in (os.fspath(path), os.path.realpath(path))]
+            spellings = [form for path in paths for form in (os.fspath(path).rstrip("/"), os.path.realpath(path))]
             within = "path = p OR starts_with(path, p || '/') OR starts_with(path, p || '#')"
             conditions.append(f"len([p FOR p IN {define(db, 'paths', spellings)} IF {within}]) > 0")
         ids = db.sql(f"SELECT id FROM images WHERE {' AND '.join(conditions)}").to_arrow_table()["id"].to_numpy()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nslabels import places
 from nslabels.pixels import content_hash
 from nslabels.pixels.unusable import Unusable
 from nslabels.progress import Reporter
@@ -20,17 +21,19 @@ _FILES_COMPARED = 16
 def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) -> Root:
     """A source's root: a known one, a known one that has moved here, or a new one."""
     catalog = store.catalog
-    here = Root(number=0, location=location, relative=os.path.relpath(location, store.path) if loose else None)
+    here = Root(number=0, location=location, relative=_relative(store, location) if loose else None)
 
     def known() -> Root | None:
         same_kind = (root for root in catalog.all(Root) if root.loose == loose)
         return next((root for root in same_kind if prefix(store, root) == prefix(store, here)), None)
 
+    if here.relative == "":
+        store.upgrade()
     if loose and not known():
         for root in catalog.all(Root):
             if folder := _new_place(store, root, location):
                 reporter.note(f"The images that were in {root.location} are now read from {folder}.")
-                catalog.put(partial(replace, root, location=folder, relative=os.path.relpath(folder, store.path)))
+                catalog.put(partial(replace, root, location=folder, relative=_relative(store, folder)))
     return known() or catalog.put(lambda: known() or replace(here, number=catalog.next_number(Root)))
 
 
@@ -44,13 +47,17 @@ def raise_white(store: Store, number: int, kind: str, white: float, reporter: Re
         store.catalog.put(lambda: replace(root, whites=root.whites | {kind: white}))
 
 
+def _relative(store: Store, folder: str) -> str:
+    return "" if places.is_remote(store.path) or places.is_remote(folder) else os.path.relpath(folder, store.path)
+
+
 def _new_place(store: Store, root: Root, added: str) -> str | None:
     """Where a vanished folder is now: `added` itself or, if that was its parent, a folder below it."""
-    if not root.loose or os.path.isdir(prefix(store, root)) or (images := Images(store).stored) is None:
+    if not root.loose or places.is_folder(prefix(store, root)) or (images := Images(store).stored) is None:
         return None
     where = f"root = {root.number} AND split <> '{GONE}'"
     rows = images.to_table(columns=["path", "hash"], filter=where, limit=_FILES_COMPARED).to_pylist()
-    parts = Path(root.location).parts
+    parts = Path(root.location.removeprefix(places.S3)).parts
     for start in range(len(parts), 0, -1):
         folder, same = os.path.join(added, *parts[start:]), 0
         for row in rows:

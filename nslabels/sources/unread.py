@@ -1,12 +1,10 @@
 """Images that are registered by path alone, and read only when their pixels are needed."""
 
-import os
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.exchange.paths import common_folder
+from nslabels.exchange.paths import common_folder, unslashed
 from nslabels.progress import Reporter
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.registry import Registry
@@ -22,7 +20,7 @@ def add_unread(store: Store, paths: pa.ChunkedArray, reporter: Reporter) -> int:
     """Add these absolute paths, none of them known, to the pool. Returns the first of their consecutive ids."""
     store.create()
     folder = common_folder(paths)
-    root = settle_root(store, os.path.normpath(folder), True, reporter)
+    root = settle_root(store, unslashed(folder), True, reporter)
     first_id = Images(store).count
     for start in range(0, len(paths), _ROWS_AT_ONCE):
         images, some = Images(store), paths.slice(start, _ROWS_AT_ONCE)
@@ -46,6 +44,6 @@ def read_unread(store: Store, among: tables.Ids | None, reporter: Reporter) -> N
     for root in rows["root"].unique().to_pylist():
         names = rows.filter(pc.equal(rows["root"], root))["path"]
         entries = (Entry(name, None) for chunk in names.chunks for name in chunk.to_pylist())
-        folder = os.path.normpath(prefixes(store)[root - 1])
+        folder = unslashed(prefixes(store)[root - 1])
         source = Source(location=folder, loose=True, entries=entries, total=len(names))
         Registry(store, source, None, reporter).run("Reading")

@@ -1,30 +1,33 @@
-"""The store: Lance tables in one folder, which `lancedb.connect` opens as a database."""
+"""The store: Lance tables in one folder, here or on S3, which `lancedb.connect` opens as a database."""
 
 import os
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
+from nslabels import places
 from nslabels.errors import NslabelsError, listing, require
 from nslabels.store.catalog import Catalog
-from nslabels.store.records import ClassList, Header, Iteration, Model
+from nslabels.store.records import ClassList, Header, Iteration, Manifest, Model
 
-FORMAT = 1
+FORMAT = 2
 Location = str | os.PathLike[str]
 
 
-def store_path(location: Location | None) -> Path:
+def location_of(location: Location | None) -> str:
     """`location`, else `$NSLABELS_STORE`, else `./nslabels.db`."""
-    text = os.fspath(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
-    require("://" not in text, f"The store must be a folder on this machine, not {text}.")
-    return Path(text).expanduser().resolve()
+    place = places.resolve(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
+    if places.is_remote(place):
+        places.require_bucket(place)
+    return place
 
 
 class Store:
     """A handle on a store, which may not exist yet: nothing is written before `create`."""
 
     def __init__(self, location: Location | None = None) -> None:
-        self.path = store_path(location)
-        require(not self.path.is_file(), f"{self.path} is a file, not a store. Name a folder with --store.")
+        self.path = location_of(location)
+        require(not places.is_file(self.path), f"{self.path} is a file, not a store. Name a folder with --store.")
         self.catalog = Catalog(self.uri("catalog"))
         if self.exists and self.header.format > FORMAT:
             raise NslabelsError(
@@ -51,7 +54,7 @@ class Store:
 
     def create(self, *, demo: bool = False) -> None:
         """Make the store, unless it is there."""
-        others = {path.name for path in self.path.glob("[!.]*")} - {"catalog.lance"}
+        others = {name for name in places.children(self.path) if not name.startswith(".")} - {"catalog.lance"}
         self.catalog.refresh()
         if self.exists:
             return
@@ -60,10 +63,18 @@ class Store:
         self.catalog.put(lambda: self.header if self.exists else header)
 
     def uri(self, table: str) -> str:
-        return str(self.path / f"{table}.lance")
+        return f"{self.path}/{table}.lance"
 
-    def model_folder(self, name: str) -> Path:
-        return self.path / "models" / name
+    def model_folder(self, name: str) -> str:
+        return f"{self.path}/models/{name}"
+
+    def holds(self, path: Path) -> bool:
+        return path.is_relative_to(self.path)
+
+    def upgrade(self) -> None:
+        """Call before recording what an older release would misread. Older formats need no other change."""
+        if self.header.format < FORMAT:
+            self.catalog.put(lambda: replace(self.header, format=FORMAT))
 
     def classes(self, key: str) -> list[str]:
         return self.catalog.get(ClassList, key).names
@@ -85,6 +96,9 @@ class Store:
         number = max(complete) if number is None else number
         require(number in complete, f"There is no complete iteration {number}. The store has: {listing(complete)}.")
         return complete[number]
+
+    def kept_manifests(self) -> list[Manifest]:
+        return [manifest for manifest in self.catalog.all(Manifest) if not manifest.removed]
 
     def promoted_model(self) -> Model | None:
         """The model that commands use when none is named."""

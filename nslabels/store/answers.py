@@ -17,6 +17,12 @@ def keep(store: Store, digest: str, split: str, answers: pa.Table) -> None:
         tables.replace(uri, answers, tables.find(uri))
 
 
+def read(store: Store, digest: str, split: str, ids: tables.Ids) -> pa.Table | None:
+    """`label` and `conf` for each of `ids`: null where it has not answered."""
+    stored = tables.find(_uri(store, digest, split))
+    return None if stored is None else tables.ById(stored).take(ids, ["label", "conf"])
+
+
 def marked(images: Images, digest: str, split: str) -> pa.Table | None:
     """`id` and `right`, by today's true labels, for the answered images that are still in the split."""
     stored = tables.find(_uri(images.store, digest, split))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import pyarrow as pa
 
@@ -20,10 +20,15 @@ class Catalog:
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
+        self._table: tables.Table | None = None
+        self._parsed: dict[str, Record] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        self._table = tables.find(self._uri)
+        newest = tables.find(self._uri)
+        if newest is not None and self._table is not None and newest.version == self._table.version:
+            return
+        self._table = newest
         rows = self._table.to_table().sort_by("seq").to_pylist() if self._table is not None else []
         self._length = len(rows)
         self._bodies: dict[str, dict[str, str]] = {}
@@ -38,8 +43,11 @@ class Catalog:
         body = self._bodies.get(_name(kind), {}).get(str(key))
         if body is None:
             return None
-        # Skip fields that a later release of the same format has added.
-        return kind(**{name: value for name, value in json.loads(body).items() if name in kind.__dataclass_fields__})
+        if body not in self._parsed:
+            # Skip fields that a later release of the same format has added.
+            fields = {name: value for name, value in json.loads(body).items() if name in kind.__dataclass_fields__}
+            self._parsed[body] = kind(**fields)
+        return cast(Kind, self._parsed[body])
 
     def get(self, kind: type[Kind], key: str | int) -> Kind:
         record = self.find(kind, key)

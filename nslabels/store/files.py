@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels import places
+from nslabels.errors import NslabelsError, first_line
 from nslabels.pixels import content_hash, examine
 from nslabels.pixels.unusable import Unusable, check_bytes
 from nslabels.store import tables
@@ -32,17 +34,35 @@ class File:
     whites: Whites
 
 
+class Reader(Protocol):
+    def read(self, ids: tables.Ids) -> list[File | Failure]: ...
+
+
+class Loose:
+    """Reads files that are not in the store. Their ids are their places in `paths`."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+    def read(self, ids: tables.Ids) -> list[File | Failure]:
+        unread = {"data": None, "hash": None, "root": 0}
+        return [fetch(unread | {"id": number, "path": self.paths[number]}, {0: {}}) for number in ids.tolist()]
+
+
 class Files:
     """Reads images by id. Safe to share between threads."""
 
     def __init__(self, images: Images) -> None:
         self._store = images.store
         self._images, self._rows = images, images.by_id
+        self._readers = ThreadPoolExecutor(places.READERS, "nslabels")  # which starts no thread until it is used
         self._blobs: dict[str, tables.ById] = {}
         self.whites = {root.number: root.whites for root in images.store.catalog.all(Root)}
 
     def read(self, ids: tables.Ids) -> list[File | Failure]:
-        return [fetch(row, self.whites) for row in self.locate(ids).to_pylist()]
+        rows = self.locate(ids).to_pylist()
+        remote = any(row["data"] is None and places.is_remote(row["path"]) for row in rows)
+        return list((self._readers.map if remote else map)(lambda row: fetch(row, self.whites), rows))
 
     def locate(self, ids: tables.Ids) -> pa.Table:
         """What `fetch` needs of each image, with the bytes of those that the store keeps."""
@@ -50,7 +70,7 @@ class Files:
         data = pa.nulls(len(ids), pa.large_binary())
         for name in rows["blobs"].unique().drop_null().to_pylist():
             if name not in self._blobs:
-                self._blobs[name] = tables.ById(lance.dataset(self._store.uri(name)))
+                self._blobs[name] = tables.ById(tables.get(self._store.uri(name)))
             here = pc.equal(rows["blobs"], name).fill_null(False).to_numpy()
             data = pc.coalesce(data, self._blobs[name].take(np.where(here, ids, -1), ["data"])["data"])
         path = self._images.full_paths(rows)
@@ -74,8 +94,19 @@ def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
 
 def read_file(path: str) -> bytes:
     try:
+        if places.is_remote(path):
+            with places.reading(path) as stream:
+                check_bytes(stream.size())
+                return bytes(stream.read())
         with open(path, "rb", buffering=0) as file:
             check_bytes(os.fstat(file.fileno()).st_size)
             return file.read()
     except OSError as error:
-        raise Unusable(f"can't be read: {error.strerror}") from None
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str, error: OSError) -> Exception:
+    """A server that fails says nothing about the image, so the job stops rather than going on without it."""
+    if places.is_remote(path) and not isinstance(error, FileNotFoundError):
+        return NslabelsError(f"Can't read {path}: {first_line(error)} Run the same command again to carry on.")
+    return Unusable(f"can't be read: {os.strerror(error.errno or 0)}")

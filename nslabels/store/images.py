@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels import places
 from nslabels.errors import listing, require
 from nslabels.store import Store, tables
 from nslabels.store.records import Root
@@ -86,6 +87,9 @@ class Images:
     def ids(self, where: str) -> tables.Ids:
         return np.empty(0, np.int64) if self.stored is None else tables.ids(self.stored, where)
 
+    def has(self, where: str) -> bool:
+        return self.stored is not None and len(self.stored.to_table(columns=["id"], filter=where, limit=1)) > 0
+
     def paths(self, ids: tables.Ids) -> pa.ChunkedArray:
         """As users see them."""
         return self.full_paths(self.by_id.take(ids, ["root", "path"]))
@@ -122,8 +126,10 @@ def prefix(store: Store, root: Root) -> str:
     """What goes before an image's stored path to make the path that users see."""
     if root.relative is None:
         return root.location
+    if not root.relative or places.is_remote(store.path):
+        return os.path.join(root.location, "")
     # A store that was moved or copied together with its images finds them beside itself.
-    beside = os.path.normpath(store.path / root.relative)
+    beside = os.path.normpath(os.path.join(store.path, root.relative))
     return os.path.join(beside if os.path.isdir(beside) else root.location, "")
 
 

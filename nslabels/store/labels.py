@@ -4,13 +4,14 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from lance.fragment import FragmentMetadata
 from numpy.typing import NDArray
 
+from nslabels.errors import require
 from nslabels.store import Store, tables
 from nslabels.store.images import Images
 from nslabels.store.records import ClassList, Iteration
@@ -49,7 +50,15 @@ class SoftLabels:
 
 
 def open_labels(store: Store, iteration: Iteration) -> tables.Table:
-    return lance.dataset(store.uri(iteration.table), version=iteration.version)
+    return tables.get(store.uri(iteration.table), iteration.version)
+
+
+def id_digest(table: tables.Table) -> str:
+    """Equal for two tables that have the same images in the same order."""
+    digest = xxhash.xxh3_128()
+    for batch in table.to_batches(columns=["id"], scan_in_order=True):
+        digest.update(batch["id"].to_numpy().tobytes())
+    return digest.hexdigest()
 
 
 def rest_share(top_probs: NDArray[Any], classes: int) -> NDArray[Any]:
@@ -80,6 +89,15 @@ def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iterat
     return Iteration(number=0, classes=key, previous=previous, images_version=images.table.version, **teacher)
 
 
+def claim(store: Store, iteration: Iteration, classes: list[str]) -> Iteration:
+    """Number a planned iteration, and record it as unfinished."""
+    if iteration.number:
+        return iteration
+    store.keep_classes(classes)
+    tables.pin(Images(store, iteration.images_version).table)
+    return store.catalog.put(lambda: replace(iteration, number=store.catalog.next_number(Iteration)))
+
+
 class LabelWriter:
     """Streams soft labels into a new iteration, or onto the end of a stored one.
 
@@ -93,8 +111,7 @@ class LabelWriter:
         self._bytes, self._since = 0, time.monotonic()
         self.done = np.empty(0, np.int64) if self._table is None else tables.ids(self._table)
         self._previous = None
-        if iteration.previous is not None:
-            previous = store.iteration(iteration.previous)
+        if (previous := store.catalog.find(Iteration, iteration.previous or 0)) and previous.complete:
             self._previous = tables.ById(open_labels(store, previous))
             self._from_previous = pa.array(translation(store.classes(previous.classes), classes))
 
@@ -112,33 +129,39 @@ class LabelWriter:
             self._bytes += labels.top_ids.nbytes + labels.top_probs.nbytes + 32 * len(labels.ids)
 
     def claim(self) -> Iteration:
-        """Record the iteration, as unfinished, if it is new."""
-        if not self.iteration.number:
-            catalog = self._store.catalog
-            self._store.keep_classes(self._classes)
-            tables.pin(Images(self._store, self.iteration.images_version).table)
-            self.iteration = catalog.put(lambda: replace(self.iteration, number=catalog.next_number(Iteration)))
+        self.iteration = claim(self._store, self.iteration, self._classes)
         return self.iteration
 
+    def write(self) -> list[FragmentMetadata]:
+        """Write what is waiting, for `publish`. That may happen in another process."""
+        fragments = tables.write(self._store.uri(self.claim().table), self._rows()) if self._waiting else []
+        self._waiting, self._bytes, self._since = [], 0, time.monotonic()
+        return fragments
+
+    def publish(self, fragments: list[FragmentMetadata]) -> None:
+        if fragments:
+            self._table = tables.extend(self._store.uri(self.iteration.table), fragments, SCHEMA, self._table)
+
     def commit(self) -> None:
-        if self._waiting:
-            self._table = tables.append(self._store.uri(self.claim().table), self._rows(), self._table)
-            self._waiting, self._bytes, self._since = [], 0, time.monotonic()
+        self.publish(self.write())
 
     def finish(self) -> Iteration:
         """Commit the rest, and only then make the iteration visible to queries."""
         self.commit()
         assert self._table is not None
-        digest = xxhash.xxh3_128()
-        for batch in self._table.to_batches(columns=["id"], scan_in_order=True):
-            digest.update(batch["id"].to_numpy().tobytes())
         complete = replace(
             self.iteration,
             version=tables.pin(self._table),
             images=self._table.count_rows(),
-            id_digest=digest.hexdigest(),
+            id_digest=id_digest(self._table),
         )
-        return self._store.catalog.put(lambda: complete)
+
+        def unless_removed() -> Iteration:
+            removed = self._store.catalog.get(Iteration, complete.number).removed
+            require(not removed, f"`gc` removed iteration {complete.number} meanwhile. Run this command again.")
+            return complete
+
+        return self._store.catalog.put(unless_removed)
 
     def _rows(self) -> pa.Table:
         def joined(name: str) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Walking back from a model to everything that it learnt from."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -21,6 +22,36 @@ def iterations(store: Store, model: Model) -> list[Iteration]:
     return [catalog.get(Iteration, catalog.get(Manifest, number).iteration) for number in model.manifests]
 
 
+def behind_snapshots(store: Store, iteration: Iteration) -> Iteration:
+    """`iteration` or, if a student in training wrote it, the one that this student began with."""
+    while iteration.snapshot:
+        iteration = store.catalog.get(Iteration, store.catalog.get(Manifest, iteration.snapshot).iteration)
+    return iteration
+
+
+def teacher_of(store: Store, iteration: Iteration) -> Model | None:
+    return stored_model(store, behind_snapshots(store, iteration).teacher_digest)
+
+
+def teaching(store: Store, model: Model | None) -> list[Iteration]:
+    """The iteration of a model's teacher, that of its teacher, and so on. Fine-tuning keeps a model's teachers."""
+    chain: list[Iteration] = []
+    while model:
+        if not model.manifests:
+            model = store.catalog.find(Model, model.parent or "")
+        elif (iteration := behind_snapshots(store, iterations(store, model)[0])) in chain:
+            break
+        else:
+            chain.append(iteration)
+            model = stored_model(store, iteration.teacher_digest)
+    return chain
+
+
+def first_iteration(store: Store, iteration: Iteration) -> Iteration:
+    """Where the line of teachers behind `iteration` begins."""
+    return [behind_snapshots(store, iteration), *teaching(store, teacher_of(store, iteration))][-1]
+
+
 def ancestry(store: Store, models: list[Model]) -> list[Model]:
     """`models`, their teachers and the models that they started from, and so on back."""
     found: dict[str, Model] = {}
@@ -29,23 +60,32 @@ def ancestry(store: Store, models: list[Model]) -> list[Model]:
         model = waiting.pop()
         if model.name not in found:
             found[model.name] = model
-            teachers = [stored_model(store, iteration.teacher_digest) for iteration in iterations(store, model)]
+            teachers = [teacher_of(store, iteration) for iteration in _from_others(store, model)]
             waiting += filter(None, [*teachers, store.catalog.find(Model, model.parent or "")])
     return list(found.values())
 
 
-def trained_on(images: Images, models: list[Model], ids: tables.Ids) -> NDArray[np.bool_]:
-    """Which of `ids` have the content of an image that `models` or their ancestors trained on."""
+def _from_others(store: Store, model: Model) -> list[Iteration]:
+    """A model's iterations, leaving out those that it wrote itself."""
+    return [iteration for iteration in iterations(store, model) if iteration.snapshot not in model.manifests]
+
+
+def trained_on(images: Images, models: list[Model], hashes: pa.Array) -> NDArray[np.bool_]:
+    """Which of `hashes` are those of an image that `models` or their ancestors trained on."""
     store, seen = images.store, np.zeros(images.count, bool)
     family = ancestry(store, models)
     for version in {model.images_version for model in family}:
         seen[Images(store, version).ids(TRAINABLE)] = True
-    for number in {number for model in family for number in model.manifests}:
+    numbers = {number for model in family for number in model.manifests}
+    for borrowed in (iteration for model in family for iteration in _from_others(store, model) if iteration.snapshot):
+        # A student that was never stored wrote it, having learnt from manifests of the iterations in between.
+        between = range(behind_snapshots(store, borrowed).number, borrowed.number)
+        numbers |= {m.number for m in store.catalog.all(Manifest) if m.iteration in between and m.has_ids}
+    for number in numbers:
         for batch in open_manifest(store, store.catalog.get(Manifest, number)).to_batches(columns=["id"]):
             seen[batch["id"].to_numpy()] = True
 
-    hashes = images.by_id.take(ids, ["hash"])["hash"].combine_chunks()
-    trained = np.zeros(len(ids), bool)
+    trained = np.zeros(len(hashes), bool)
     for batch in images.table.to_batches(columns=["id", "hash"], batch_size=tables.FRAGMENT_ROWS):
         used = batch["hash"].filter(seen[batch["id"].to_numpy()]).drop_null()
         trained |= pc.is_in(hashes, used).to_numpy(zero_copy_only=False)

@@ -3,17 +3,16 @@
 import json
 import os
 import shlex
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import lance
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from nslabels import places
 from nslabels.errors import NslabelsError, require
 from nslabels.store import Location, Store, tables
 from nslabels.store.records import Manifest
@@ -23,6 +22,7 @@ SCHEMA = pa.schema(
     {"id": pa.int64(), "label": pa.string(), "conf": pa.float32(), "repeats": pa.int64(), "weight": pa.float32()}
 )
 _MARK = b"nslabels"
+_TABLE_FOLDERS = {"data", "_transactions", "_versions"}
 
 
 class _Digest:
@@ -53,30 +53,37 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], **lineage: Any) -> Manife
     try:
         version = tables.pin(tables.replace(store.uri(name), reader, None))
     except BaseException:
-        shutil.rmtree(store.uri(name), ignore_errors=True)
+        places.remove(store.uri(name))
         raise
+    store.upgrade()
     catalog = store.catalog
-    return catalog.put(
-        lambda: Manifest(
+
+    def numbered() -> Manifest:
+        store.iteration(lineage["iteration"])  # `gc` may have removed it meanwhile
+        return Manifest(
             number=catalog.next_number(Manifest), table=name, version=version, digest=digest.hex(), **lineage
         )
-    )
+
+    return catalog.put(numbered)
 
 
 def open_manifest(store: Store, manifest: Manifest) -> tables.Table:
-    return lance.dataset(store.uri(manifest.table), version=manifest.version)
+    return tables.get(store.uri(manifest.table), manifest.version)
 
 
 def check_destination(store: Store, out: Location) -> Path:
     """Where a copy may go: a new path or an earlier copy, never other data."""
+    require("://" not in os.fspath(out), "--out is a path on this machine. The store has its own copy, wherever it is.")
     path = Path(out).expanduser().resolve()
-    require(not path.is_relative_to(store.path), f"{out} is inside the store. Choose another path with --out.")
+    require(not store.holds(path), f"{out} is inside the store. Choose another path with --out.")
     require(path.parent.is_dir(), f"The folder {path.parent} does not exist. Make it, or choose another --out.")
     require(os.access(path.parent, os.W_OK), f"{path.parent} is not writable. Choose another path with --out.")
     if path.exists():
-        ours = _mark(path) is not None and not (path.parent / "catalog.lance").exists()
+        # A copy that was stopped before its first commit has folders and no version.
+        begun = path.suffix == ".lance" and path.is_dir() and tables.find(str(path)) is None
+        ours = _mark(str(path)) is not None and not (path.parent / "catalog.lance").exists()
         require(
-            ours or (path.is_dir() and not any(path.iterdir())),
+            ours or (path.is_dir() and set(os.listdir(path)) <= (_TABLE_FOLDERS if begun else set())),
             f"{out} exists and is not a copy of a manifest. Choose another path with --out.",
         )
     return path
@@ -85,13 +92,17 @@ def check_destination(store: Store, out: Location) -> Path:
 def copy(store: Store, manifest: Manifest, path: Path) -> None:
     rows = open_manifest(store, manifest).scanner(scan_in_order=True).to_reader()
     # The store keeps every manifest, so the copy's own history is only weight.
-    tables.replace(str(path), rows, tables.find(str(path))).cleanup_old_versions(retain_versions=1)
+    table = tables.replace(str(path), rows, tables.find(str(path)))
+    table.cleanup_old_versions(retain_versions=1, error_if_tagged_old_versions=False)
 
 
 def identify(store: Store, location: Location) -> Manifest:
     """The stored manifest that `location` is a copy of. An edited copy, or another store's, is refused."""
-    path = Path(location).expanduser().resolve()
-    require(path.exists(), f"There is no manifest at {location}. Make one with `nslabels query`.")
+    path = places.resolve(location)
+    require(
+        places.is_folder(path) or places.is_file(path),
+        f"There is no manifest at {location}. Make one with `nslabels query`.",
+    )
     mark = _mark(path)
     if mark is None:
         raise NslabelsError(f"{location} is not a manifest. Make one with `nslabels query`.")
@@ -101,26 +112,31 @@ def identify(store: Store, location: Location) -> Manifest:
             f"{location} was made from another store than {store.path}. "
             "Name that store with --store, or run `nslabels query` on this one."
         )
-    table, digest = lance.dataset(path), _Digest()
-    if table.schema.equals(SCHEMA):
-        for _ in digest.watch(table.to_batches(scan_in_order=True)):
-            pass
+    require(not manifest.removed, f"{location} is manifest {manifest.number}, which `gc` has removed.")
     require(
-        digest.hex() == manifest.digest,
+        digest_of(tables.get(path)) == manifest.digest,
         f"{location} has changed since it was written. Make it again: {redo_command(manifest)}",
     )
     return manifest
 
 
+def digest_of(table: tables.Table) -> str:
+    digest = _Digest()
+    if table.schema.equals(SCHEMA):
+        for _ in digest.watch(table.to_batches(scan_in_order=True)):
+            pass
+    return digest.hex()
+
+
 def redo_command(manifest: Manifest) -> str:
     words = ["nslabels", "query", *filter(None, [manifest.predicate]), "--iteration", str(manifest.iteration)]
-    for option, value in (("--balance", manifest.balance), ("--max-repeat", manifest.max_repeat)):
+    for option, value in ({"balance": manifest.balance, "max_repeat": manifest.max_repeat} | manifest.rules).items():
         if value is not None:
-            words += [option, str(value)]
+            words += [f"--{option.replace('_', '-')}", *([] if value is True else [str(value)])]
     return shlex.join(words)
 
 
-def _mark(path: Path) -> dict[str, str] | None:
-    table = tables.find(str(path)) if path.is_dir() else None
+def _mark(path: str) -> dict[str, str] | None:
+    table = tables.find(path) if places.is_folder(path) else None
     mark = (table.schema.metadata or {}).get(_MARK) if table is not None else None
     return json.loads(mark) if mark else None

@@ -9,9 +9,13 @@ from typing import Any
 import xxhash
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    created: str = field(default_factory=now)
 
     @property
     def key(self) -> str:
@@ -40,7 +44,7 @@ class Root(Numbered):
     """A source. Images name their files relative to it, so it can move."""
 
     location: str
-    relative: str | None  # from the store to a folder; None for a source whose bytes the store keeps
+    relative: str | None  # from the store to a folder, or empty if either is on S3; None if the store keeps the bytes
     whites: dict[str, float] = field(default_factory=dict)  # for each kind of image deeper than 8 bits
 
     @property
@@ -80,10 +84,13 @@ class Iteration(Numbered):
     previous: int | None  # the iteration that prev_label, prev_conf and flips look back on
     images_version: int
     embeddings: bool = False
-    distances: bool = False  # it has embeddings, and there were labelled images to measure from
+    distances: bool = False  # it has features, and there were labelled images to measure from
+    usual_distance: float | None = None  # within which 95% of the labelled images are of the others
     version: int | None = None  # of its table, once complete
     images: int = 0
     id_digest: str = ""
+    snapshot: int | None = None  # if its teacher was a student in training, and is not stored: its first manifest
+    removed: bool = False  # by `gc`
 
     @property
     def table(self) -> str:
@@ -95,7 +102,7 @@ class Iteration(Numbered):
 
     @property
     def complete(self) -> bool:
-        return self.version is not None
+        return self.version is not None and not self.removed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +119,10 @@ class Manifest(Numbered):
     sql: str
     images: int
     samples: int  # images, counting repeats
+    rules: dict[str, Any] = field(default_factory=dict)  # the other options of `query` that were used
+    factors: list[float] | None = None  # for each class: what alignment multiplies the teacher's probability by
+    removed: bool = False  # by `gc`
+    has_ids: bool = True  # its table outlives it, if a model trained on it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +142,67 @@ class Model(Record):
     promoted: bool
     val_accuracy: float | None
     seconds: float
+    run: int | None = None  # the run that made it
+    job: str = ""  # a digest of the command and the data that made it
 
     @property
     def key(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim(Record):
+    """A model's name, taken while its files are written and until its training has been reported."""
+
+    name: str
+    job: str  # only this one may take the claim over; empty once it is released
+    token: str
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics(Record):
+    """The curves of the model with this job and digest."""
+
+    job: str
+    digest: str
+    points: list[tuple[int, str, float]]  # step, metric, value
+
+    @property
+    def key(self) -> str:
+        return self.job + self.digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Numbered):
+    """How far a `run` has come. It is recorded again after each stage."""
+
+    options: dict[str, Any]
+    after_iteration: int  # the store's last when it began
+    teacher: str | None = None
+    plan: dict[str, Any] = field(default_factory=dict)  # what a budget in minutes has been turned into
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each finished one's model, and its gain on val
+    student: str | None = None  # this and the rest are set once it has ended
+    control: str | None = None
+    best: str | None = None
+    verdict: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Robustness(Record):
+    """One model's results under one kind of stress, on one set of images."""
+
+    model: str
+    digest: str
+    data: str  # a split, or a folder
+    suite: str  # `corruptions`, `perturbations` or `attack`
+    images: int
+    reference: str | None
+    rows: list[dict[str, Any]]  # measure, kind, level, value, in_training_noise
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.digest, self.data, self.suite])

@@ -57,17 +57,18 @@ ORDER BY id
 """
 
 
-def revise(images: Images, rows: pa.Table) -> None:
+def revise(images: Images, rows: pa.Table) -> int | None:
     """Commit whole `rows`: each replaces the row of its id, or is new if its id is the next one.
 
     Their schema becomes the table's, so it may add metadata columns and widen their types. Exclusions and
     corrections follow content within the same commit, so no reader ever sees a val image without them.
+    Returns the new version, if anything changed.
     """
     rows = rows.sort_by("id")
     changes = _changes(images, rows)
     changed = changes["id"].to_numpy()
     if not len(changed):
-        return
+        return None
     positions = images.by_id.positions(changed[changed < images.count]) if images.count else np.empty(0, int)
     retyped = images.schema.types != rows.schema.types[: len(images.schema)]
     edited = rows.filter(pc.less(rows["id"], images.count))
@@ -76,6 +77,7 @@ def revise(images: Images, rows: pa.Table) -> None:
     for fragment in [] if images.stored is None else images.stored.get_fragments():
         end = start + fragment.count_rows()
         if retyped or ((positions >= start) & (positions < end)).any():
+            tables.require_intact(images.uri, images.table, [fragment.metadata])
             replaced = _overlaid(conform(fragment.to_table(), rows.schema), edited, rows.schema.names)
             fragments += tables.write(images.uri, _overlaid(replaced, changes, _DERIVED))
         else:
@@ -83,7 +85,7 @@ def revise(images: Images, rows: pa.Table) -> None:
         start = end
     if len(rows) > len(edited):
         fragments += tables.write(images.uri, _overlaid(rows.slice(len(edited)), changes, _DERIVED))
-    tables.commit(images.uri, fragments, rows.schema, images.stored)
+    return tables.commit(images.uri, fragments, rows.schema, images.stored).version
 
 
 def edit(images: Images, ids: tables.Ids, **values: object) -> None:

@@ -1,7 +1,13 @@
-"""Lance, as the store uses it: write fragments, then publish them in one compare-and-swap commit."""
+"""Lance, as the store uses it: write fragments, then publish them in one compare-and-swap commit.
 
+Lance neither syncs nor checksums what it writes, so both happen here.
+"""
+
+import json
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import lance
@@ -11,44 +17,91 @@ from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata, write_fragments
 from numpy.typing import NDArray
 
-from nslabels.errors import NslabelsError
+from nslabels import places
+from nslabels.errors import NslabelsError, first_line
 
 Ids = NDArray[np.int64]
 Table = lance.LanceDataset
 FRAGMENT_ROWS = 1 << 20
 _MOST_SMALL_FRAGMENTS = 16
+_DIGESTS = b"nslabels.files"
 
 
 class Conflict(NslabelsError):
     """Another writer changed the table after we read it."""
 
 
-def find(uri: str) -> Table | None:
-    """The newest version of a table, if there is one."""
+def find(uri: str, version: int | None = None) -> Table | None:
+    """A version of a table, by default the newest, if there is one."""
     try:
-        return lance.dataset(uri)
-    except ValueError as error:
+        return lance.dataset(uri, version, storage_options=places.lance_options(uri))
+    except (ValueError, OSError) as error:
         if "was not found" in str(error):
             return None
-        raise
+        # A power cut can empty the file of a commit that was never reported done. The newest sorts first.
+        newest = min(Path(uri, "_versions").glob("*.manifest"), default=None)
+        if version or newest is None or newest.stat().st_size:
+            raise NslabelsError(f"Can't open {uri}: {first_line(error)}") from None
+        newest.unlink(missing_ok=True)
+        return find(uri)
+
+
+def get(uri: str, version: int | None = None) -> Table:
+    """A table that the catalogue says is there."""
+    table = find(uri, version)
+    if table is None:
+        raise NslabelsError(f"{uri} is missing. Restore it; `nslabels verify` lists all that is damaged.")
+    return table
 
 
 def write(uri: str, rows: pa.Table | pa.RecordBatchReader) -> list[FragmentMetadata]:
     """Write data files that no reader sees until they are committed."""
-    return write_fragments(rows, uri, mode="overwrite", max_rows_per_file=FRAGMENT_ROWS, data_storage_version="2.2")
+    fragments: list[FragmentMetadata] = write_fragments(
+        rows,
+        uri,
+        mode="overwrite",
+        max_rows_per_file=FRAGMENT_ROWS,
+        data_storage_version="2.2",
+        storage_options=places.lance_options(uri),
+    )
+    if fragments:
+        places.sync(*(f"{uri}/data/{name}" for name in _files(fragments)), f"{uri}/data")
+    return fragments
 
 
 def commit(uri: str, fragments: Iterable[FragmentMetadata], schema: pa.Schema, base: Table | None) -> Table:
     """Make `fragments`, in this order, the whole table, provided that it is still at `base`."""
-    version = base.version if base is not None else 0
+    fragments, version = list(fragments), base.version if base is not None else 0
+    known = digests(base) if base is not None else {}
+    sums = {name: known.get(name) or places.digest(f"{uri}/data/{name}") for name in _files(fragments)}
+    schema = schema.with_metadata((schema.metadata or {}) | {_DIGESTS: json.dumps(sums)})
+    conflict = Conflict(f"Another command changed {uri} meanwhile. Run this one again when that has ended.")
+    # Lance only tries to create the next version's file, which a clean-up of old versions may have removed.
+    if base is not None and base.latest_version != version:
+        raise conflict
     try:
-        operation = lance.LanceOperation.Overwrite(schema, list(fragments))
-        return Table.commit(uri, operation, read_version=version, max_retries=0)
+        operation = lance.LanceOperation.Overwrite(schema, fragments)
+        options = places.lance_options(uri)
+        table = Table.commit(uri, operation, read_version=version, max_retries=0, storage_options=options)
     except (OSError, CommitConflictError) as error:
         newest = find(uri)
         if newest is None or newest.version == version:
             raise
-        raise Conflict(f"Another command changed {uri} meanwhile. Run this one again when that has ended.") from error
+        raise conflict from error
+    places.sync(f"{uri}/_versions/{2**64 - 1 - table.version:020}.manifest", f"{uri}/_versions")
+    if base is None:
+        places.sync(uri, os.path.dirname(uri) or ".")
+    return table
+
+
+def digests(table: Table) -> dict[str, str | None]:
+    """Each data file's digest as it was committed. None for a file that something else wrote."""
+    recorded = json.loads((table.schema.metadata or {}).get(_DIGESTS, "{}"))
+    return {name: recorded.get(name) for name in _files(fragment.metadata for fragment in table.get_fragments())}
+
+
+def _files(fragments: Iterable[FragmentMetadata]) -> list[str]:
+    return [file.path for fragment in fragments for file in fragment.files]
 
 
 def replace(uri: str, rows: pa.Table | pa.RecordBatchReader, base: Table | None) -> Table:
@@ -56,21 +109,41 @@ def replace(uri: str, rows: pa.Table | pa.RecordBatchReader, base: Table | None)
 
 
 def append(uri: str, rows: pa.Table, base: Table | None, *, merge: bool = True) -> Table:
-    """Add rows at the end. A long tail of small fragments is merged with them, since it slows every read."""
-    kept = base.get_fragments() if base is not None else []
+    return extend(uri, write(uri, rows), rows.schema, base, merge=merge)
+
+
+def extend(
+    uri: str, fragments: list[FragmentMetadata], schema: pa.Schema, base: Table | None, *, merge: bool = True
+) -> Table:
+    """Commit written fragments at the end. A long tail of small ones is merged first, since it slows every read."""
+    old = base.get_fragments() if base is not None else []
     tail = 0
-    while merge and tail < len(kept) and kept[-1 - tail].physical_rows < FRAGMENT_ROWS // _MOST_SMALL_FRAGMENTS:
+    while merge and tail < len(old) and old[-1 - tail].physical_rows < FRAGMENT_ROWS // _MOST_SMALL_FRAGMENTS:
         tail += 1
+    kept = [fragment.metadata for fragment in old]
     if tail >= _MOST_SMALL_FRAGMENTS:
-        rows = pa.concat_tables([*(fragment.to_table() for fragment in kept[-tail:]), rows])
-        kept = kept[:-tail]
-    return commit(uri, [*(fragment.metadata for fragment in kept), *write(uri, rows)], rows.schema, base)
+        assert base is not None
+        require_intact(uri, base, kept[-tail:])
+        kept[-tail:] = write(uri, pa.concat_tables(fragment.to_table() for fragment in old[-tail:]))
+    return commit(uri, kept + fragments, schema, base)
+
+
+def require_intact(uri: str, table: Table, fragments: list[FragmentMetadata]) -> None:
+    """Call before rewriting fragments, which would give damaged rows a new, matching digest."""
+    recorded = digests(table)
+    for name in _files(fragments):
+        if recorded[name] not in (None, places.digest(f"{uri}/data/{name}")):
+            raise NslabelsError(f"{uri}/data/{name} is damaged. Restore it; `nslabels verify` lists all that is.")
 
 
 def pin(table: Table) -> int:
-    """Tag this version, so that LanceDB's clean-up of old versions keeps it."""
-    with suppress(ValueError):  # it is tagged already
-        table.tags.create(f"pinned-{table.version}", table.version)
+    """Tag this version, so that a clean-up of old versions keeps it."""
+    tag = f"pinned-{table.version}"
+    if tag not in table.tags.list():
+        with suppress(ValueError):  # another writer has just tagged it
+            table.tags.create(tag, table.version)
+        uri = table.uri
+        places.sync(f"{uri}/_refs/tags/{tag}.json", f"{uri}/_refs/tags", f"{uri}/_refs", uri)
     return table.version
 
 
@@ -107,6 +180,10 @@ class ById:
             offset += len(found)
         joined = np.concatenate(runs, axis=1)
         self._first, self._offset, self._length = joined[:, np.argsort(joined[0])]
+
+    @property
+    def distinct(self) -> bool:
+        return bool((self._first[1:] >= (self._first + self._length)[:-1]).all())
 
     def positions(self, wanted: Ids) -> Ids:
         """The row of each id, or -1."""

@@ -31,10 +31,13 @@ def worth_compiling(device: torch.device, flops: float, *, training: bool) -> bo
 
 
 class Compiled:
-    """A network that runs compiled, or eagerly where compiling fails. Make the first call from one thread."""
+    """A network that runs compiled, or eagerly where compiling fails. Make the first call from one thread.
 
-    def __init__(self, network: nn.Module, reporter: Reporter, *, training: bool) -> None:
-        self._network, self._reporter, self._training = network, reporter, training
+    Unless it is `frozen`, torch reuses the compiled code for any later network of the same architecture.
+    """
+
+    def __init__(self, network: nn.Module, reporter: Reporter, *, frozen: bool) -> None:
+        self._network, self._reporter, self._frozen = network, reporter, frozen
         self._forward: Forward | None = None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -46,7 +49,7 @@ class Compiled:
             from torch._inductor import config
 
             # Freezing folds batch norm into the convolutions and packs their weights once.
-            patch: Any = config.patch(freezing=not self._training)
+            patch: Any = config.patch(freezing=self._frozen)
             with patch:
                 self._forward = torch.compile(self._network, dynamic=False)
                 return self(x)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nslabels.progress import Reporter
 from nslabels.store import embeddings
+from nslabels.store.files import Files
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.labels import COMMIT_BYTES, SoftLabels
 from nslabels.store.records import Iteration
@@ -21,6 +22,8 @@ from nslabels.vision.prediction import Prediction, Predictor
 _NEIGHBOURS = 8
 _SAME_PATTERN = 0.98  # correlation
 _SHRINKAGE = 0.03  # a few labelled images leave most directions with no spread at all
+_FOLDS, _LEAST_FOR_USUAL = 10, 40
+_MOST_LABELED = 10_000  # to measure from, where their features are not to be kept
 
 
 class Distance:
@@ -40,19 +43,35 @@ class Distance:
         return torch.cdist((features - self._centre) @ self._whiten, self._labeled).amin(1)
 
 
-class Embedder:
-    """Compares each labelled batch with the labelled and held-out images, whose features it holds."""
+def usual_distance(labeled: Tensor) -> float | None:
+    """The distance within which 95% of the labelled images are of the others, taken in turn as if new."""
+    if len(labeled) < _LEAST_FOR_USUAL:
+        return None
+    fold = torch.arange(len(labeled), device=labeled.device) % _FOLDS
+    distances = [Distance(labeled[fold != each])(labeled[fold == each]) for each in range(_FOLDS)]
+    return torch.cat(distances).quantile(0.95).item()
 
-    def __init__(self, images: Images, predictor: Predictor, reporter: Reporter) -> None:
-        self._store = images.store
+
+class Embedder:
+    """Compares each labelled batch with the labelled and held-out images, whose features it holds.
+
+    Unless it is to `keep` the features, it only measures distances.
+    """
+
+    def __init__(self, images: Images, predictor: Predictor, reporter: Reporter, *, keep: bool) -> None:
+        self._store, self._keeping = images.store, keep
         self._ids: list[Ids] = []
         self._vectors: list[np.ndarray] = []
         self._bytes = 0
         self._twins: dict[int, int] = {}
         self.near_copies = 0
-        labeled = self._describe(images, predictor, TRAINABLE, "labelled", reporter)
-        self._distance = Distance(torch.cat([p.middle for p in labeled])) if labeled else None
-        if held_out := self._describe(images, predictor, "split IN ('val', 'test')", "held-out", reporter):
+        ids = images.ids(TRAINABLE)
+        ids = ids if keep else ids[:: len(ids) // _MOST_LABELED + 1]
+        middles = [p.middle for p in self._describe(images, predictor, ids, "labelled", reporter)]
+        self._distance = Distance(torch.cat(middles)) if middles else None
+        self.usual_distance = usual_distance(torch.cat(middles)) if middles else None
+        ids = images.ids("split IN ('val', 'test')") if keep else ids[:0]
+        if held_out := self._describe(images, predictor, ids, "held-out", reporter):
             self._held_features = torch.cat([p.features for p in held_out])
             self._held_patterns = torch.cat([p.patterns for p in held_out])
         self._held_ids = np.concatenate([np.empty(0, np.int64), *(p.labels.ids for p in held_out)])
@@ -86,15 +105,17 @@ class Embedder:
         self._ids, self._vectors, self._bytes, self._twins = [], [], 0, {}
 
     def _keep(self, prediction: Prediction) -> None:
+        if not self._keeping:
+            return
         self._ids.append(prediction.labels.ids)
         self._vectors.append(prediction.features.cpu().numpy())
         self._bytes += self._vectors[-1].nbytes
 
     def _describe(
-        self, images: Images, predictor: Predictor, where: str, word: str, reporter: Reporter
+        self, images: Images, predictor: Predictor, ids: Ids, word: str, reporter: Reporter
     ) -> list[Prediction]:
-        ids, found, done = images.ids(where), [], 0
-        for prediction in predictor.predict(images, ids, top_k=1):
+        found, done = [], 0
+        for prediction in predictor.predict(Files(images), ids, top_k=1):
             found += [prediction] if len(prediction.labels.ids) else []
             self._keep(prediction)
             done += len(prediction.labels.ids) + len(prediction.failures)

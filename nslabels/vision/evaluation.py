@@ -1,56 +1,61 @@
-"""`eval`: accuracy on held-out images, and paired comparisons between models."""
+"""`eval`: accuracy and robustness on held-out images, and paired comparisons between models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from nslabels.comparison import Comparison, compare, proportion
-from nslabels.errors import listing, require
+from nslabels.errors import require
+from nslabels.exchange.sheets import read_classes
 from nslabels.inline import Inline
+from nslabels.pixels import corruptions as corrupting
 from nslabels.progress import Callback, Reporter
-from nslabels.store import Location, Store, answers, failures, lineage
-from nslabels.store.failures import Failure
-from nslabels.store.images import SCORABLE, Images
-from nslabels.store.labels import translation
-from nslabels.store.records import Model
-from nslabels.store.tables import Ids
+from nslabels.relations.catalog import robustness_rows
+from nslabels.store import Location, Store, failures
+from nslabels.store.images import Images
+from nslabels.vision import exams, scoring
 from nslabels.vision import models as zoo
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
 from nslabels.vision.prediction import Predictor
+from nslabels.vision.robustness import published, trials
+from nslabels.vision.robustness.attacks import PGD_STEPS
+from nslabels.vision.robustness.panel import Panel, first_teacher
+from nslabels.vision.scoring import Exam, Score
 
-
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    name: str
-    accuracy: float  # as a fraction, like all figures here
-    interval: tuple[float, float]  # 95%
-    classes: pa.Table  # label, n, recall
+_STRESSED = 1000  # images, by default: each costs 75 passes for corruptions and 186 for perturbations
+_EPS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Inline):
-    split: str
+    split: str  # or the folder given as `data`
     images: int
     trained_on: int  # left out, because one of the models or an ancestor trained on them
     failed: int
     models: list[Score]
     comparisons: list[Comparison]  # each model after the first, against the first
+    robustness: pa.Table | None  # the rows that the relation of this name gained
     notes: list[str]
-
-
-class HeldOut(NamedTuple):
-    ids: Ids
-    truth: NDArray[np.object_]
-    trained_on: int  # how many more the split has
 
 
 def eval(
     *models: str,
     split: Literal["val", "test"] = "val",
+    data: Location | None = None,
+    classes: Location | None = None,
+    corruptions: bool = False,
+    perturbations: bool = False,
+    attack: bool = False,
+    eps: float | Sequence[float] | None = None,
+    pgd_steps: int = PGD_STEPS,
+    reference: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
     precision: Precision = "auto",
     device: str | None = None,
     batch_size: int | None = None,
@@ -62,6 +67,18 @@ def eval(
     Args:
         models: Names, as for `infer`'s teacher. Default: the newest promoted model.
         split: Which held-out images to use.
+        data: A folder to use instead: class folders, such as ImageNet-A's, where only those classes are in the
+            running; or ImageNet-C, CIFAR-10-C or ImageNet-P as published.
+        classes: A file of class names, one on each line, for the numbers in a `labels.npy`. Default: CIFAR-10's.
+        corruptions: Measure the error under ImageNet-C's 15 corruptions at 5 severities, and mCE.
+        perturbations: Measure how often the top class flips along sequences of small changes, and mFR.
+        attack: Measure accuracy under FGSM and PGD.
+        eps: The attacks' strengths, on the 0 to 255 scale. Default: 2.
+        pgd_steps: How many steps PGD takes.
+        reference: The model whose mCE and mFR are 100. Default: the first teacher, else the first model; on
+            ImageNet-C, AlexNet.
+        limit: The most images to corrupt, perturb or attack. Default: 1,000; or all of a set that comes stressed.
+        seed: Fixes that sample and the noise.
         precision: `auto` is half precision where the hardware has it.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
         batch_size: Images in one forward pass. Default: by the device and the image size.
@@ -69,96 +86,119 @@ def eval(
         progress: Called with each `Progress` and `Notice`.
     """
     require(split in ("val", "test"), f"--split must be val or test, not {split}.")
-    opened, reporter, chosen = Store.open(store), Reporter(progress), pick_device(device)
-    resolved, images = pick_precision(precision, chosen), Images(opened)
-    classifiers = [zoo.load(opened, name) for name in models or [None]]
-    records = [record for classifier in classifiers if (record := zoo.record_of(opened, classifier))]
-    ids, truth, seen = rows = held_out(images, split, records)
-    require(
-        len(ids),
-        f"The models trained on all {seen:,} {split} images. Add others with `nslabels add FOLDER --as {split}`."
-        if seen
-        else f"The store has no {split} images. Add some with `nslabels add FOLDER --as {split}`.",
+    given = [] if eps is None else [float(each) for each in np.ravel(eps)]
+    strengths = list(dict.fromkeys(given)) or [_EPS] * attack
+    require(all(0 <= each <= 255 for each in strengths), "--eps is on the 0 to 255 scale of pixels.")
+    require(pgd_steps > 0 and (limit is None or limit > 0), "--pgd-steps and --limit must be 1 or more.")
+    require(seed >= 0, "--seed must be at least 0.")
+    require(data is not None or classes is None, "--classes goes with --data.")
+    opened, reporter, chosen = (
+        Store.open(store) if data is None else Store(store),
+        Reporter(progress),
+        pick_device(device),
     )
-    for classifier in classifiers:
-        _check_classes(classifier, truth, split, reporter)
-    if seen:
-        reporter.note(f"{seen:,} {split} images are left out, because a model or one of its ancestors trained on them.")
+    prepare = partial(
+        Predictor, device=chosen, precision=pick_precision(precision, chosen), reporter=reporter, batch_size=batch_size
+    )
+    if corruptions:
+        corrupting.extra("imagecorruptions")
+    if any(0 < each < 0.25 for each in given):
+        reporter.note("--eps is on the 0 to 255 scale, where that is a very weak attack. For 8/255, give 8.")
+    where = split if data is None else str(Path(data).expanduser().resolve())
+    names = read_classes(classes) if classes else None
+    found = None if data is None else published.read(Path(where), names, limit, seed, reporter)
+    stressed = found if isinstance(found, published.Stressed) else None
 
-    correct, failed = [], set[Failure]()
-    for classifier in classifiers:
-        predictor = Predictor(classifier, chosen, resolved, reporter, batch_size=batch_size)
-        right, problems = check(classifier, predictor, images, split, rows, reporter)
-        correct.append(right)
-        failed.update(problems)
-    usable = ~np.isin(ids, np.array([failure.id for failure in failed]))
-    if not usable.any():
-        raise failures.lost(failed)
-    if failed:
-        failures.update(opened, failed)
-        reporter.note(failures.describe(failed))
+    classifiers = [zoo.load(opened, name) for name in models or [None]]
+    count, place = len(classifiers), None
+    alexnet = stressed and not reference and exams.is_imagenet_c(stressed, classifiers)
+    if (corruptions or perturbations or stressed) and not alexnet:
+        place = _with_reference(opened, classifiers, reference)
+    records = [record for classifier in classifiers if (record := zoo.record_of(opened, classifier))]
 
-    correct, truth = [right[usable] for right in correct], truth[usable]
-    named = list(zip(classifiers, correct, strict=True))
+    if stressed:
+        others = {"corruptions": corruptions, "perturbations": perturbations, "attack": strengths}
+        others.pop(stressed.trials.suite)
+        require(not any(others.values()), f"{data} has its own {stressed.trials.suite}, and no clean image to stress.")
+        classifiers = [exams.for_folder(each, stressed.classes, reporter, only=False) for each in classifiers]
+        panel = Panel(opened, classifiers, place, prepare, where, reporter)
+        tallies = panel.stress(stressed.trials)[:count]
+        truth, seen, failed = np.concatenate(tallies[0].truth), 0, 0
+        marked = [(np.concatenate(tally.right), None) for tally in tallies]
+        scores = [scoring.score(each, truth, *marks) for each, marks in zip(classifiers, marked, strict=False)]
+        pairs = list[Comparison]()  # the versions of one image are not independent, which its interval needs
+        scores = [replace(score, interval=_widened(score.accuracy, stressed.trials.images)) for score in scores]
+    else:
+        if isinstance(found, published.Folder):
+            exam = exams.folder_exam(opened, where, found, records)
+            classifiers = [
+                exams.for_folder(each, sorted(set(found.classes)), reporter, only=True) for each in classifiers
+            ]
+        else:
+            exam = scoring.split_exam(Images(opened), split, records)
+        exams.check(exam, classifiers, reporter)
+        panel = Panel(opened, classifiers, place, prepare, where, reporter)
+        exam, scores, pairs, failed = _clean(exam, panel.predictors[:count], reporter)
+        truth, seen = exam.truth, exam.trained_on
+        if corruptions or perturbations or strengths:
+            some = _sampled(exam, limit or _STRESSED, seed, reporter)
+            for make in [trials.corrupted] * corruptions + [trials.perturbed] * perturbations:
+                panel.stress(make(some, seed))
+            if strengths:
+                panel.attack(some, count, strengths, pgd_steps, seed)
+
+    for result in panel.results if opened.exists else []:
+        opened.catalog.put(partial(replace, result))
     return Evaluation(
-        split=split,
-        images=len(truth),
+        split=where,
+        images=stressed.trials.images if stressed else len(truth),
         trained_on=seen,
-        failed=len(failed),
-        models=[_score(classifier, right, truth) for classifier, right in named],
-        comparisons=[compare(classifiers[0].name, correct[0], other.name, right) for other, right in named[1:]],
+        failed=failed,
+        models=list(map(panel.with_figures, scores)),
+        comparisons=pairs,
+        robustness=robustness_rows(panel.results) if panel.results else None,
         notes=reporter.notes,
     )
 
 
-def held_out(images: Images, split: str, models: Sequence[Model]) -> HeldOut:
-    """A split's images that `models` never learnt from."""
-    rows = images.read(["true_label"], f"split = '{split}' AND {SCORABLE}")
-    ids = rows["id"].to_numpy()
-    seen = lineage.trained_on(images, list(models), ids) if models and len(ids) else np.zeros(len(ids), bool)
-    return HeldOut(ids[~seen], np.array(rows["true_label"].to_pylist(), object)[~seen], int(seen.sum()))
+def _with_reference(store: Store, classifiers: list[zoo.Classifier], name: str | None) -> int:
+    """The reference's place in `classifiers`, to which it is added if need be."""
+    name = name or first_teacher(store, [record for each in classifiers if (record := zoo.record_of(store, each))])
+    if name is None:
+        return 0
+    reference, digests = zoo.load(store, name), [classifier.digest for classifier in classifiers]
+    if reference.digest not in digests:
+        classifiers.append(reference)
+    return [*digests, reference.digest].index(reference.digest)
 
 
-def check(
-    classifier: zoo.Classifier, predictor: Predictor, images: Images, split: str, rows: HeldOut, reporter: Reporter
-) -> tuple[NDArray[np.bool_], list[Failure]]:
-    """Which of `rows` the classifier gets right, and which could not be read. Its answers are kept for the report."""
-    label_ids, confs = np.full(len(rows.ids), -1), np.zeros(len(rows.ids), np.float32)
-    failed, done, task = list[Failure](), 0, f"Evaluating {classifier.name}"
-    reporter.advance(task, 0, len(rows.ids))
-    for prediction in predictor.predict(images, rows.ids, top_k=1):
-        places = np.searchsorted(rows.ids, prediction.labels.ids)
-        label_ids[places], confs[places] = prediction.labels.top_ids[:, 0], prediction.labels.top_probs[:, 0]
-        failed += prediction.failures
-        done += len(places) + len(prediction.failures)
-        reporter.advance(task, done, len(rows.ids))
-    answered, said = label_ids >= 0, np.array(classifier.classes, object)[label_ids]
-    if answered.any():
-        table = pa.table([rows.ids, said, confs], schema=answers.SCHEMA).filter(answered)
-        answers.keep(images.store, classifier.digest(), split, table)
-    return answered & (said == rows.truth), failed
+def _clean(
+    exam: Exam, predictors: list[Predictor], reporter: Reporter
+) -> tuple[Exam, list[Score], list[Comparison], int]:
+    """The exam without its unreadable images, the scores and comparisons on it, and how many those were."""
+    marks = [scoring.mark(exam, predictor, reporter) for predictor in predictors]
+    usable, failed = scoring.answered_by_all(marks), {failure for each in marks for failure in each.failures}
+    if not usable.any():
+        raise failures.lost(failed)
+    if failed:
+        reporter.note(failures.describe(failed))
+        if exam.store:
+            failures.update(exam.store, failed)
+    exam = replace(exam, ids=exam.ids[usable], truth=exam.truth[usable])
+    named = [(predictor.classifier, each) for predictor, each in zip(predictors, marks, strict=True)]
+    scores = [scoring.score(model, exam.truth, each.right[usable], each.confs[usable]) for model, each in named]
+    pairs = [
+        compare(scores[0].name, marks[0].right[usable], model.name, each.right[usable]) for model, each in named[1:]
+    ]
+    return exam, scores, pairs, len(failed)
 
 
-def _check_classes(classifier: zoo.Classifier, truth: NDArray[np.object_], split: str, reporter: Reporter) -> None:
-    unknown = sorted(set(truth) - set(classifier.classes))
-    require(
-        len(unknown) < len(set(truth)),
-        f"{classifier.name} knows none of the {split} classes. Classes are matched by name.\n"
-        f"  {classifier.name}: {listing(classifier.classes)}\n  {split}: {listing(unknown)}",
-    )
-    if unknown:
-        reporter.note(
-            f"{classifier.name} lacks these {split} classes, whose images count as wrong: {listing(unknown)}."
-        )
+def _sampled(exam: Exam, limit: int, seed: int, reporter: Reporter) -> Exam:
+    rows = published.sample(len(exam.ids), limit, seed)
+    if len(rows) < len(exam.ids):
+        reporter.note(f"Robustness is measured on {len(rows):,} of the {len(exam.ids):,} images. --limit sets that.")
+    return replace(exam, ids=exam.ids[rows], truth=exam.truth[rows])
 
 
-def _score(classifier: zoo.Classifier, right: NDArray[np.bool_], truth: NDArray[np.object_]) -> Score:
-    names = list(dict.fromkeys([*classifier.classes, *truth]))
-    index = translation(list(truth), names)
-    counts, hits = np.bincount(index, minlength=len(names)), np.bincount(index, right, len(names))
-    return Score(
-        name=classifier.name,
-        accuracy=float(right.mean()),
-        interval=proportion(int(right.sum()), len(right)),
-        classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
-    )
+def _widened(accuracy: float, images: int) -> tuple[float, float]:
+    return proportion(round(accuracy * images), images)

@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, get_args
 
 import numpy as np
@@ -66,6 +68,14 @@ def send(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy small arrays to the device without waiting for the work that is queued on it."""
     tensor = torch.from_numpy(values.astype(np.float32 if values.dtype.kind == "f" else np.int64))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed torch for a while, and then give the caller's generators back as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def seed_device(device: torch.device, seed: int) -> None:

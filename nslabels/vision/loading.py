@@ -14,8 +14,7 @@ from torchcodec.decoders import decode_jpeg
 from nslabels import pixels
 from nslabels.pixels.unusable import Unusable
 from nslabels.store.failures import Failure
-from nslabels.store.files import File, Files
-from nslabels.store.images import Images
+from nslabels.store.files import File, Reader
 from nslabels.store.tables import Ids
 from nslabels.threads import Item, Result, cores, map_ahead
 from nslabels.vision.preprocessing import Preprocessing
@@ -33,6 +32,14 @@ class Batch:
     usable: NDArray[np.bool_]  # the others are black, and are in `failures`
     failures: list[Failure]
 
+    @classmethod
+    def of(cls, pixels: torch.Tensor) -> "Batch":
+        return cls(np.arange(len(pixels)), pixels, np.ones(len(pixels), bool), [])
+
+    @property
+    def usable_pixels(self) -> torch.Tensor:
+        return self.claim()[torch.from_numpy(self.usable)]
+
     def claim(self) -> torch.Tensor:
         """The pixels, for use on this thread: CUDA must be told, or it may reuse their memory too early."""
         if self.pixels.is_cuda:
@@ -43,8 +50,8 @@ class Batch:
 class Loader:
     """Turns ids into batches. `load` is safe to call from several threads."""
 
-    def __init__(self, images: Images, preprocessing: Preprocessing, device: torch.device) -> None:
-        self._files, self._preprocessing = Files(images), preprocessing
+    def __init__(self, files: Reader, preprocessing: Preprocessing, device: torch.device) -> None:
+        self._files, self.preprocessing = files, preprocessing
         # MPS has no decoder, and is not safe to use from threads: its consumer moves the batch.
         self.device = device if device.type == "cuda" else torch.device("cpu")
         self._local = threading.local()
@@ -53,7 +60,7 @@ class Loader:
     def load(self, ids: Ids) -> Batch:
         files = self._files.read(ids)
         with self._stream():
-            out = torch.zeros(len(ids), *self._preprocessing.size, 3, dtype=torch.uint8, device=self.device)
+            out = torch.zeros(len(ids), *self.preprocessing.size, 3, dtype=torch.uint8, device=self.device)
             out = out.permute(0, 3, 1, 2)
             readable = {row: file for row, file in enumerate(files) if isinstance(file, File)}
             direct = {row: file for row, file in readable.items() if self._is_direct(file)}
@@ -83,7 +90,7 @@ class Loader:
         return file.plain and few
 
     def _reduction(self, file: File) -> float:
-        rows, columns = self._preprocessing.resized(file.height, file.width)
+        rows, columns = self.preprocessing.resized(file.height, file.width)
         return max(file.height / rows, file.width / columns)
 
     def _shrink(self, file: File) -> int:
@@ -91,7 +98,7 @@ class Loader:
 
         A side that does not divide evenly shifts the picture a little, so that needs much more to spare.
         """
-        rows, columns = self._preprocessing.resized(file.height, file.width)
+        rows, columns = self.preprocessing.resized(file.height, file.width)
         spare = min(file.height / rows, file.width / columns) / 3
         even = (n for n in (8, 4, 2) if n * (1 if file.height % n == file.width % n == 0 else 4) <= spare)
         return next(even, 1)
@@ -101,11 +108,9 @@ class Loader:
         encoded = [torch.frombuffer(bytearray(file.data), dtype=torch.uint8) for file in files.values()]
         try:
             decoded = decode_jpeg(encoded, device=self.device)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # which does not say whose fault it is
+            self._place({row: image.permute(1, 2, 0) for row, image in zip(files, decoded, strict=True)}, out)
+        except RuntimeError:  # a bad file, and it does not say which; or no room on the GPU
             return files
-        self._place({row: image.permute(1, 2, 0) for row, image in zip(files, decoded, strict=True)}, out)
         return {}
 
     def _decode_others(self, files: dict[int, File], out: torch.Tensor) -> dict[int, Failure]:
@@ -125,7 +130,7 @@ class Loader:
             by_shape[image.shape].append(row)
         stacks = (torch.stack([decoded[row] for row in rows]).permute(0, 3, 1, 2) for rows in by_shape.values())
         if by_shape:
-            cropped = torch.cat([self._preprocessing.crop(stack) for stack in stacks])
+            cropped = torch.cat([self.preprocessing.crop(stack) for stack in stacks])
             out[[row for rows in by_shape.values() for row in rows]] = cropped.to(out.device)
 
 

@@ -1,11 +1,11 @@
 """From a model's name to a network: one in the store, in timm, on the hub or in a folder."""
 
 import difflib
-import hashlib
 import json
 import pickle
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ import torch
 import xxhash
 from torch import nn
 
+from nslabels import places
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.limits import check_classes
 from nslabels.sources.entries import class_name
-from nslabels.store import Store, lineage
+from nslabels.store import Store, lineage, model_files
 from nslabels.store.records import Model
 from nslabels.vision.preprocessing import Preprocessing
 
@@ -36,6 +37,13 @@ class Origin:
     def from_timm(self) -> bool:
         return ":" not in self.timm_name
 
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """timm's, without loading the weights."""
+        with torch.device("meta"):
+            network: Any = create(replace(self, pretrained=False))
+        return dict(network.pretrained_cfg)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Classifier:
@@ -45,8 +53,11 @@ class Classifier:
     network: nn.Module
     classes: list[str]
     preprocessing: Preprocessing
+    columns: list[int] | None = None  # the outputs that `classes` name, if not all
 
+    @cached_property
     def digest(self) -> str:
+        """Of its weights, as they were when this was first asked for."""
         digest = xxhash.xxh3_128(json.dumps([self.classes, asdict(self.preprocessing)]).encode())
         for name, tensor in sorted(self.network.state_dict().items()):
             digest.update(name.encode())
@@ -57,15 +68,12 @@ class Classifier:
 def resolve(store: Store, name: str) -> Origin:
     """A name in the store comes first. A timm name is pretrained if it has a weights tag."""
     if record := store.catalog.find(Model, name):
-        folder = store.model_folder(name)
-        require(
-            folder.is_dir() and file_digests(folder, list(record.files)) == record.files,
-            f"The files of model {name} in {folder} are missing or have changed. Restore them, or train it again.",
-        )
-        return Origin(name, f"local-dir:{folder}", True, record)
+        return Origin(name, f"local-dir:{model_files.fetch(store, record)}", True, record)
+    if places.is_remote(name):
+        return Origin(name, f"local-dir:{model_files.fetch_folder(places.resolve(name))}", True)
     if name.startswith(("hf-hub:", "hf_hub:")):
         return Origin(name, name, True)
-    folder = Path(name.removeprefix("local-dir:")).expanduser().resolve()
+    folder = Path(places.resolve(name.removeprefix("local-dir:")))
     if (folder / "config.json").is_file():
         return Origin(str(folder), f"local-dir:{folder}", True)
     architecture, _, tag = name.partition(".")
@@ -100,13 +108,6 @@ def create(origin: Origin, **options: Any) -> nn.Module:
     return network
 
 
-def config_of(origin: Origin) -> dict[str, Any]:
-    """The model's timm config, without loading its weights."""
-    with torch.device("meta"):
-        network: Any = create(replace(origin, pretrained=False))
-    return dict(network.pretrained_cfg)
-
-
 def load(store: Store, name: str | None) -> Classifier:
     """A model that is fit to classify: by default the store's newest promoted one."""
     if name is None:
@@ -136,7 +137,7 @@ def load(store: Store, name: str | None) -> Classifier:
 
 def record_of(store: Store, classifier: Classifier) -> Model | None:
     """The catalogue's record of a model, also if it was reached by a path."""
-    return store.catalog.find(Model, classifier.name) or lineage.stored_model(store, classifier.digest())
+    return store.catalog.find(Model, classifier.name) or lineage.stored_model(store, classifier.digest)
 
 
 def class_names(network: Any, origin: Origin) -> list[str] | None:
@@ -156,8 +157,14 @@ def class_names(network: Any, origin: Origin) -> list[str] | None:
     subset = timm.data.infer_imagenet_subset(network)
     if subset is None or not (origin.from_timm or "in" in (config.get("tag") or "")):
         return None
+    return list(imagenet_names(subset).values())
+
+
+def imagenet_names(subset: str = "imagenet-1k") -> dict[str, str]:
+    """Each WordNet id's class name, in the order of a model's outputs."""
     info = timm.data.ImageNetInfo(subset)
-    return _distinct([text.partition(",")[0] for text in info.label_descriptions()], info.label_names())
+    names = _distinct([text.partition(",")[0] for text in info.label_descriptions()], info.label_names())
+    return dict(zip(info.label_names(), names, strict=True))
 
 
 def _distinct(names: list[str], codes: Any) -> list[str]:
@@ -175,12 +182,3 @@ def has_batch_norm(network: nn.Module) -> bool:
 
 def count_parameters(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
-
-
-def file_digests(folder: Path, names: list[str]) -> dict[str, str]:
-    digests = {}
-    for name in names:
-        if (folder / name).is_file():
-            with (folder / name).open("rb") as file:
-                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests

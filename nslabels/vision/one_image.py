@@ -22,7 +22,7 @@ def features_of(store: Store, iteration: Iteration, path: str) -> np.ndarray:
         raise NslabelsError(f"Can't use {path}: {error}.") from None
     teacher = models.load(store, iteration.teacher)
     require(
-        teacher.digest() == iteration.teacher_digest,
+        teacher.digest == iteration.teacher_digest,
         f"{teacher.name} no longer has the weights of iteration {iteration.number}. Run `infer --embeddings` again.",
     )
     view = teacher.preprocessing

@@ -2,25 +2,28 @@
 
 import copy
 import math
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
 from nslabels.errors import NslabelsError, require
 from nslabels.progress import Reporter
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images
+from nslabels.store.files import Reader
 from nslabels.store.labels import SoftLabels
 from nslabels.store.tables import Ids
 from nslabels.vision.compiling import Compiled, Forward, count_flops, worth_compiling
 from nslabels.vision.hardware import DTYPES, autocast, tune
+from nslabels.vision.holding import Holder
 from nslabels.vision.loading import Batch, Loader, in_parallel
 from nslabels.vision.models import Classifier, has_batch_norm
 from nslabels.vision.preprocessing import Normalize, luma
@@ -78,6 +81,15 @@ class _FullPrecision(nn.Module):
         return logits
 
 
+class _Columns(nn.Module):
+    def __init__(self, columns: list[int]) -> None:
+        super().__init__()
+        self.columns = nn.Buffer(torch.tensor(columns))
+
+    def forward(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits[:, self.columns]
+
+
 class Predictor:
     """A classifier made ready for one device."""
 
@@ -91,44 +103,66 @@ class Predictor:
         batch_size: int | None = None,
         compile: bool | None = None,
         features: bool = False,
+        holder: Holder | None = None,
     ) -> None:
+        """With a `holder` it is one of a series, which share their decoded images and compiled code."""
         require(batch_size is None or batch_size > 0, "The batch size must be 1 or more.")
-        self._classifier, self._device, self._precision, self._reporter = (classifier, device, precision, reporter)
+        self.classifier, self.device, self.precision, self.features = classifier, device, precision, features
         fitting = _BATCH_PIXELS[device.type] / math.prod(classifier.preprocessing.size)
-        self._batch_size = batch_size or min(
-            2 ** max(0, int(math.log2(fitting))), 128 if device.type == "cpu" else 2048
-        )
-        self._compile, self._features = compile, features
+        self.batch_size = batch_size or min(2 ** max(0, int(math.log2(fitting))), 128 if device.type == "cpu" else 2048)
+        self._at_once = self.batch_size  # lower once the device has run out of memory
+        self._compile, self._holder, self._reporter = compile, holder, reporter
         self._width = WithFeatures(classifier.network).width if features else 0
         tune(device)
-        self._exact = self._prepared("fp32")
-        self._fast: Forward = self._exact if precision == "fp32" else self._prepared(precision)
+        self._fast: Forward = self.exact if precision == "fp32" else self._prepared(precision)
 
-    def predict(self, images: Images, ids: Ids, top_k: int) -> Generator[Prediction, None, None]:
+    @cached_property
+    def exact(self) -> nn.Module:
+        """From pixels on the 0 to 255 scale to logits, eagerly and in fp32."""
+        return self._prepared("fp32")
+
+    def expect(self, count: int) -> None:
+        """Compile the model, if that many images repay it."""
+        if isinstance(self._fast, nn.Module) and self._should_compile(count):
+            self._fast = Compiled(self._fast, self._reporter, frozen=self._holder is None)
+
+    def edges(self, ids: Ids) -> Ids:
+        """Where in `ids`, which are sorted, each batch starts and the last one ends."""
+        blocks = np.searchsorted(ids, np.arange(0, ids.max(initial=0) + BLOCK + 1, BLOCK))
+        return np.concatenate([*(np.arange(a, b, self.batch_size) for a, b in pairwise(blocks)), [len(ids)]])
+
+    def predict(self, files: Reader, ids: Ids, top_k: int) -> Generator[Prediction, None, None]:
         """Labels for `ids`, which are sorted, batch by batch. Each id ends in a label or a failure."""
-        loader = Loader(images, self._classifier.preprocessing, self._device)
-        if isinstance(self._fast, nn.Module) and self._should_compile(len(ids)):
-            self._fast = Compiled(self._fast, self._reporter, training=False)
-        batches = _batches(ids, self._batch_size)
-        if self._device.type != "cpu":
-            with closing(in_parallel(loader.load, batches)) as loaded:
+        self.expect(len(ids))
+        loader = Loader(files, self.classifier.preprocessing, self.device)
+        load = ((self._holder and self._holder.hold(loader, ids)) or loader).load
+        batches = (ids[start:end] for start, end in pairwise(self.edges(ids)))
+        if self.device.type != "cpu":
+            with closing(in_parallel(load, batches)) as loaded:
                 yield from (self._label(batch, top_k) for batch in loaded)
             return
         # On a CPU, threads that each decode and run their own small batch beat all cores on one large batch.
         for part in (islice(batches, 1), batches):  # the first runs alone, to compile
-            yield from in_parallel(lambda some: self._label(loader.load(some), top_k), part)
+            yield from in_parallel(lambda some: self._label(load(some), top_k), part)
+
+    def classify(self, pixels: torch.Tensor) -> NDArray[np.int64]:
+        """The top class of images that are already at the model's size, on the 0 to 255 scale."""
+        parts = pixels.to(self.device).split(self.batch_size)
+        run = in_parallel if pixels.is_cpu and self.device.type == "cpu" else map
+        said = run(lambda some: self._label(Batch.of(some), 1).labels.top_ids[:, 0], parts)
+        return np.concatenate(list(said)).astype(np.int64)
 
     def _should_compile(self, count: int) -> bool:
         if self._compile is not None or count < _NEVER_COMPILE_BELOW:
             return bool(self._compile)
-        network = self._classifier.network
-        if (self._device.type, self._precision) == ("cpu", "fp32") and not has_batch_norm(network):
+        network = self.classifier.network
+        if (self.device.type, self.precision) == ("cpu", "fp32") and not has_batch_norm(network):
             return False  # it is all matrix products, which compiling does not speed up
-        flops = count_flops(network, self._classifier.preprocessing.input_size)
-        return worth_compiling(self._device, flops * count, training=False)
+        flops = count_flops(network, self.classifier.preprocessing.input_size)
+        return worth_compiling(self.device, flops * count, training=False)
 
     def _prepared(self, precision: str) -> nn.Module:
-        network = copy.deepcopy(self._classifier.network).eval().requires_grad_(False)
+        network = copy.deepcopy(self.classifier.network).eval().requires_grad_(False)
         if precision != "fp32":
             head = network.get_classifier()  # type: ignore[operator]
             for name, module in list(network.named_modules()):
@@ -137,30 +171,32 @@ class Predictor:
                 elif module is head and type(head) is nn.Linear:
                     network.set_submodule(name, _FullPrecision(head))
         whole = nn.Sequential(
-            Normalize(self._classifier.preprocessing), WithFeatures(network) if self._features else network
+            Normalize(self.classifier.preprocessing), WithFeatures(network) if self.features else network
         )
-        return whole.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        if self.classifier.columns is not None:
+            whole.append(_Columns(self.classifier.columns))
+        return whole.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
     @torch.no_grad()
     def _label(self, batch: Batch, top_k: int) -> Prediction:
-        pixels = batch.claim().to(self._device)
+        pixels = batch.claim().to(self.device)
         logits = self._logits(pixels)
         finite = logits.isfinite().all(1).cpu().numpy()
-        if not finite.all() and self._precision != "fp32":  # an overflow, perhaps
-            logits[~finite] = self._exact(pixels[~finite])
+        if not finite.all() and self.precision != "fp32":  # an overflow, perhaps
+            logits[~finite] = self.exact(pixels[~finite])
             finite = logits.isfinite().all(1).cpu().numpy()
         if broken := batch.ids[batch.usable & ~finite].tolist():
             raise NslabelsError(
-                f"{self._classifier.name} gives NaN or infinite outputs, even in fp32, for the image with id "
+                f"{self.classifier.name} gives NaN or infinite outputs, even in fp32, for the image with id "
                 f"{broken[0]}. Its weights are damaged or its training diverged: use another model."
             )
-        classes = len(self._classifier.classes)
+        classes = len(self.classifier.classes)
         probs = logits[:, :classes].softmax(1)
         top = probs.topk(max(top_k, 2))
         margin, entropy = top.values[:, 0] - top.values[:, 1], torch.special.entr(probs).sum(1)
         parts = (top.indices[:, :top_k].int(), top.values[:, :top_k], margin, entropy)
         labels = SoftLabels(batch.ids[batch.usable], *(part.cpu().numpy()[batch.usable] for part in parts))
-        if not self._features:
+        if not self.features:
             return Prediction(labels, batch.failures, *[torch.empty(0)] * 3)
         grey = functional.interpolate(luma(pixels), _PATTERN_SIDE, mode="bilinear", antialias=True).flatten(1)
         # A nearly blank image has no pattern to speak of, and gets a short vector that matches nothing.
@@ -170,16 +206,18 @@ class Predictor:
         return Prediction(labels, batch.failures, features[usable], middle[usable], patterns[usable])
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        while True:
+            size = self._at_once
+            with suppress(torch.OutOfMemoryError):  # leaving the handler frees what the attempt held
+                return torch.cat([self._forward(some, size) for some in pixels.split(size)])
+            require(size > 1, f"{self.device} has no room for {self.classifier.name} and even one image. Free some.")
+            self._at_once = size // 2
+            self._reporter.note(f"{self.device} ran out of memory, so the batch is now {self._at_once:,}.")
+
+    def _forward(self, pixels: torch.Tensor, size: int) -> torch.Tensor:
         count = len(pixels)
-        if isinstance(self._fast, Compiled) and count < self._batch_size:  # a new shape would compile again
-            padding = pixels.new_zeros(self._batch_size - count, *pixels.shape[1:])
+        if isinstance(self._fast, Compiled) and count < size:  # a new shape would compile again
+            padding = pixels.new_zeros(size - count, *pixels.shape[1:])
             pixels = torch.cat([pixels, padding]).contiguous(memory_format=torch.channels_last)
-        with autocast(self._device, self._precision):
+        with autocast(self.device, self.precision):
             return self._fast(pixels)[:count].float()
-
-
-def _batches(ids: Ids, size: int) -> Iterator[Ids]:
-    edges = np.searchsorted(ids, np.arange(0, ids.max(initial=0) + BLOCK + 1, BLOCK))
-    for start, end in pairwise(edges.tolist()):
-        for first in range(start, end, size):
-            yield ids[first : min(first + size, end)]

@@ -92,6 +92,14 @@ class Preprocessing:
         return canvas
 
 
+def warp(x: torch.Tensor, matrices: torch.Tensor, size: int) -> torch.Tensor:
+    """Resample (n, 3, h, w) by (n, 2, 3) matrices from the output's coordinates to the input's, both -1 to 1."""
+    line = (torch.arange(size, device=x.device) * 2 + 1) / size - 1
+    across, down, offset = matrices[:, None, None].unbind(-1)
+    grid = across * line[:, None] + (down * line[:, None, None] + offset)
+    return functional.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+
+
 def luma(rgb: torch.Tensor) -> torch.Tensor:
     """(n, 3, h, w) to grey (n, 1, h, w), by Pillow's weights."""
     return 0.299 * rgb[:, :1] + 0.587 * rgb[:, 1:2] + 0.114 * rgb[:, 2:]

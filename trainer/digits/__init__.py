@@ -11,25 +11,21 @@ from PIL import Image
 
 from nslabels.comparison import Comparison
 from nslabels.errors import require
-from nslabels.progress import Callback, Notice, Progress, Reporter
-from nslabels.selection.querying import query
+from nslabels.progress import Callback, Reporter
 from nslabels.sources.adding import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.store import Location, Store
 from nslabels.store.images import Split
+from nslabels.trainer.rounds.running import Outcome, run
 from nslabels.trainer.training import train
-from nslabels.vision.evaluation import eval
 from nslabels.vision.hardware import pick_device
-from nslabels.vision.inference import infer
 
 _PER_DIGIT, _SIDE = 500, 28
 _TEST, _VAL, _LABELED = 100, 50, 3  # of each digit; the rest are the pool
 # A mirrored digit is not that digit.
 _RECIPE: dict[str, Any] = {"hflip": 0.0, "color": False}
 _TEACHER: dict[str, Any] = {"model": "nsnet16", "steps": 200, "batch_size": 32}
-_STUDENT: dict[str, Any] = {"steps": 150, "lr": 1e-3, "batch_size": 64, "ratio": 3.0, "temperature": 0.5}
-# Each round trusts more of the pool: this many of each digit.
-_ROUNDS = (100, 180, 250, 320)
+_RUN: dict[str, Any] = {"steps": 400, "relabels": 6}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +36,7 @@ class Demo:
     teacher_accuracy: float  # on the test split
     student_accuracy: float
     comparison: Comparison
+    outcome: Outcome  # of its `run`
     images: dict[str, int]  # by split
     iterations: tuple[int, int]  # the teacher's labels and the student's
     seconds: float
@@ -48,7 +45,7 @@ class Demo:
 def demo(
     *, seed: int = 0, device: str | None = None, store: Location | None = None, progress: Callback | None = None
 ) -> Demo:
-    """Teach a network digits from 30 labels, then self-train it on unlabelled ones, and test both.
+    """Teach a network digits from 30 labels, then `run` on unlabelled ones, to a verdict.
 
     Args:
         seed: Picks the 30 labelled digits, and seeds the training.
@@ -56,7 +53,7 @@ def demo(
         store: A new store, or one that an earlier demo left. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
         progress: Called with each `Progress` and `Notice`.
     """
-    started, target, reporter = time.perf_counter(), Store(store), Reporter(progress)
+    started, target = time.perf_counter(), Store(store)
     require(seed >= 0, "--seed must be at least 0.")
     require(
         not target.exists or target.header.demo,
@@ -66,31 +63,18 @@ def demo(
     target.create(demo=True)
     counts = _add_digits(target, seed)
 
-    def bars_only(event: Progress | Notice) -> None:
-        if isinstance(event, Progress):
-            reporter(event)
-
-    common: dict[str, Any] = {"store": target.path, "device": device, "progress": bars_only}
-    model = teacher = train(seed=seed, **_RECIPE, **_TEACHER, **common)
-    reporter.note(f"{teacher.name} learnt from {teacher.labeled} labelled digits: {teacher.val_accuracy:.1%} on val.")
-    first = last = infer(teacher=teacher.name, **common).iteration
-    for number, balance in enumerate(_ROUNDS, 1):
-        manifest = query("conf > 0.3", balance=balance, iteration=last, out=None, store=target.path)
-        model = train(manifest.path, init=model.name, seed=seed + number, **_RECIPE, **_STUDENT, **common)
-        reporter.note(
-            f"{model.name} added {manifest.images:,} pseudo-labelled digits: {model.val_accuracy:.1%} on val."
-        )
-        last = infer(teacher=model.name, **common).iteration
-    result = eval(teacher.name, model.name, split="test", **common)
+    common: dict[str, Any] = {"seed": seed, "store": target.path, "device": device, "progress": progress}
+    outcome = run(teacher=train(**_RECIPE, **_TEACHER, **common).name, **_RUN, **common)
     return Demo(
-        store=str(target.path),
-        teacher=teacher.name,
-        student=model.name,
-        teacher_accuracy=result.models[0].accuracy,
-        student_accuracy=result.models[1].accuracy,
-        comparison=result.comparisons[0],
+        store=target.path,
+        teacher=outcome.teacher,
+        student=outcome.student,
+        teacher_accuracy=outcome.models[0].accuracy,
+        student_accuracy=outcome.models[1].accuracy,
+        comparison=outcome.comparisons[0],
+        outcome=outcome,
         images=counts,
-        iterations=(first, last),
+        iterations=(outcome.iterations[0], outcome.iterations[-1]),
         seconds=time.perf_counter() - started,
     )
 

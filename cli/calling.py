@@ -1,0 +1,31 @@
+"""From a command to the library function of the same name, and from its result to the screen."""
+
+import os
+from inspect import signature
+from typing import Any
+
+import typer
+
+import nslabels
+
+
+def call(command: str, arguments: dict[str, Any], *positional: Any) -> Any:
+    from nslabels.cli import render
+    from nslabels.cli.bars import Bars
+
+    options = dict(arguments)
+    as_json, quiet = options.pop("json"), follows()
+    if quiet and "devices" not in options:  # it is not a command that ranks share
+        raise typer.Exit
+    with Bars() as bars:
+        function = getattr(nslabels, command)
+        reporting = {"progress": bars} if "progress" in signature(function).parameters and not quiet else {}
+        result = function(*positional, **options, **reporting)
+    if not quiet:
+        render.show(command, result, as_json=as_json, store=options["store"])
+    return result
+
+
+def follows() -> bool:
+    """Whether torchrun started this process, as a rank other than the one that speaks for all."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"

@@ -1,0 +1,34 @@
+"""What `add` and `retire` did."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import nslabels
+from nslabels.cli.render.upkeep import next_step
+from nslabels.cli.render.words import QUERY, Commands, near
+from nslabels.errors import listing
+
+if TYPE_CHECKING:
+    from nslabels.sources.adding import Added
+    from nslabels.sources.retiring import Retired
+
+
+def add(result: Added) -> Commands:
+    parts = [f"Added {result.added:,} images to {near(result.store)} as {result.split}."]
+    if result.held_out:
+        parts.append(f"Held {result.held_out:,} out as val.")
+    if result.known:
+        parts.append(f"{result.known:,} were known already.")
+    if result.failed:
+        parts.append(f"{result.failed:,} failed.")
+    if result.ignored:
+        kinds = listing(f"{count:,} {kind}" for kind, count in result.ignored.items())
+        parts.append(f"Ignored {sum(result.ignored.values()):,} other files: {kinds}.")
+    print(" ".join(parts))
+    return [["sql", "FROM failures"]] * bool(result.failed) + [next_step(nslabels.status(store=result.store))]
+
+
+def retire(result: Retired) -> Commands:
+    print(f"{'Would retire' if result.dry_run else 'Retired'} {result.retired:,} pool images.")
+    return [] if result.dry_run else [QUERY]

@@ -1,0 +1,107 @@
+"""Trained models, their scores and verdicts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from nslabels.cli.formats import print_table
+from nslabels.cli.render.words import MOST_CLASSES, Commands, near, points
+from nslabels.inspection.robustness import grids
+
+if TYPE_CHECKING:
+    from nslabels.trainer.digits import Demo
+    from nslabels.trainer.rounds.running import Outcome
+    from nslabels.trainer.training import Trained
+    from nslabels.vision.evaluation import Evaluation
+
+
+def demo(result: Demo) -> Commands:
+    images, (first, last) = result.images, result.iterations
+    print(
+        f"{result.teacher} learnt from {images['labeled']} labelled digits, and {result.student} from those and "
+        f"{images['unlabeled']:,} unlabelled ones. That took {result.seconds:.0f} s, and every label of every "
+        f"iteration is in {near(result.store)}."
+    )
+    _verdict(result.outcome)
+    return [
+        ["report"],
+        ["drift"],
+        [
+            "sql",
+            f"SELECT label_a, label_b, count(*) AS n FROM drift({first}, {last}) WHERE flipped "
+            "GROUP BY ALL ORDER BY n DESC LIMIT 5",
+        ],
+        ["sql", "SELECT iteration, avg((label = true_label)::INT) AS accuracy FROM labels GROUP BY ALL ORDER BY 1"],
+        ["query", "conf > 0.9 AND label = prev_label", "--dry-run"],
+    ]
+
+
+def run(result: Outcome) -> Commands:
+    where = f", in {near(result.path)}" if result.path else ""
+    print(
+        f"Run {result.run} wrote {len(result.iterations):,} iterations in {result.seconds['total']:,.0f} s. "
+        f"The model to use is {result.best}{where}."
+    )
+    _verdict(result)
+    return [["report"], ["drift"]]
+
+
+def train(result: Trained) -> Commands:
+    lessons = f"{result.labeled:,} labelled" + (
+        f" and {result.pseudo_labeled:,} pseudo-labelled" if result.teacher else ""
+    )
+    print(
+        f"Saved {result.name} in {near(result.path)}: {result.architecture}, trained on {lessons} images in "
+        f"{result.seconds:,.0f} s ({result.waited / max(result.seconds, 1e-9):.0%} of it waiting for data)."
+    )
+    if result.val_accuracy is None:
+        print("It was not checked: the store has no val images of its classes.")
+        return [["infer"]]
+    print(f"Accuracy on val: {result.val_accuracy:.1%}")
+    if not result.promoted:
+        print("That is worse than its teacher, so it does not become the default model.")
+        return [["report"]]
+    return [["eval", result.teacher, result.name], ["infer"]] if result.teacher else [["infer"]]
+
+
+def evaluation(result: Evaluation) -> Commands:
+    _scores(result)
+    for grid in grids(result.robustness) if result.robustness is not None else []:
+        print(f"\n{grid.title}")
+        columns = zip(*([name, *cells] for name, cells in grid.rows), strict=True)
+        print_table(pa.table(list(map(list, columns)), names=["", *grid.models]))
+        print(grid.footnote)
+    return [["status"]]
+
+
+def _scores(result: Evaluation | Outcome) -> None:
+    first = result.models[0].classes
+    if len(first) <= MOST_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
+        recalls = [score.classes["recall"] for score in result.models]
+        names = [f"recall of {score.name}" for score in result.models]
+        print_table(pa.table([first["label"], first["n"], *recalls], names=["label", "n", *names]))
+    for score in result.models:
+        low, high = score.interval
+        calibration = "" if score.calibration_error is None else f"; calibration error {score.calibration_error:.1%}"
+        print(
+            f"{score.name}: {score.accuracy:.1%} on {result.images:,} {result.split} images "
+            f"(95% interval {low:.1%} to {high:.1%}{calibration})"
+        )
+    for comparison in result.comparisons:
+        print(points(comparison))
+
+
+def _verdict(result: Outcome) -> None:
+    if result.models:
+        _scores(result)
+    rivals = "its teacher and the control" if result.control else "its teacher"
+    caveat = "" if result.control else " With no control, longer training may account for a gain."
+    meaning = {
+        "better": f"{result.student} beats {rivals}.{caveat}",
+        "worse": f"The pool has made {result.student} worse.",
+        "not proven": f"These images do not show that {result.student} beats {rivals}.",
+        "not checked": "The store has no val or test images, so nothing was checked.",
+    }
+    print(f"Verdict: {result.verdict}. {meaning[result.verdict]}")

@@ -1,0 +1,50 @@
+"""Rows of the `robustness` relation as tables to read: one for each suite and set of images, models across."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+_TITLES = {
+    "corruptions": "Error under corruptions, the mean of 5 severities",
+    "perturbations": "Flip probability under perturbations",
+    "attack": "Accuracy under attack, by strength out of 255",
+}
+_MEANS = {"mce": "mCE", "mfr": "mFR"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    title: str
+    models: list[str]
+    rows: list[tuple[str, list[str]]]
+    footnote: str
+
+
+def grids(table: pa.Table) -> list[Grid]:
+    groups: dict[tuple[str, str, int, str | None], list[dict[str, Any]]] = defaultdict(list)
+    for row in table.to_pylist():
+        groups[row["suite"], row["data"], row["images"], row["reference"]].append(row)
+    return [_grid(*key, rows) for key, rows in groups.items()]
+
+
+def _grid(suite: str, data: str, images: int, reference: str | None, rows: list[dict[str, Any]]) -> Grid:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        measure, value, model = row["measure"], row["value"], row["model"]
+        if measure in _MEANS:
+            cells[_MEANS[measure]][model] = f"{value:.1f}"
+        elif suite == "attack":
+            cells["clean" if measure == "clean" else f"{measure.upper()} at {row['level']:g}"][model] = f"{value:.1%}"
+        elif measure in ("error", "flip_probability") and row["level"] is None:
+            cells[row["kind"]][model] = "* " * bool(row["in_training_noise"]) + f"{value:.1%}"
+    models = list(dict.fromkeys(row["model"] for row in rows))
+    remarks = [f"{reference} is 100, and lower is better."] * bool(reference)
+    remarks += ["* The model's training noise has an op of this kind."] * any(row["in_training_noise"] for row in rows)
+    return Grid(
+        title=f"{_TITLES[suite]} ({images:,} images of {data})",
+        models=models,
+        rows=[(name, [by_model.get(model, "") for model in models]) for name, by_model in cells.items()],
+        footnote=" ".join(remarks),
+    )

@@ -1,0 +1,100 @@
+"""A stored model's files: taking a name, writing them under it, and getting them back unchanged."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from nslabels import places
+from nslabels.errors import NslabelsError, require
+from nslabels.store import Store, tables
+from nslabels.store.records import Claim, Model
+
+FILES = ["config.json", "model.safetensors"]
+
+
+def is_free(store: Store, name: str, job: str) -> bool:
+    """Whether `job` may use the name. It may have claimed it before, and been stopped."""
+    claim = store.catalog.find(Claim, name)
+    if store.catalog.find(Model, name):
+        return False
+    return claim.job == job if claim and claim.job else not places.is_folder(store.model_folder(name))
+
+
+def save(store: Store, record: Model, files: dict[str, bytes], name: str | None, role: str) -> Model:
+    """Store a model as `name` or, if that is None or has been taken meanwhile, under a numbered name.
+
+    Its claim stands until `release`, so that the same job can tell that it was stopped after saving.
+    """
+    catalog, token = store.catalog, uuid.uuid4().hex
+    store.upgrade()
+    claim = catalog.put(
+        lambda: Claim(
+            name=next(free for free in _names(name, role) if is_free(store, free, record.job)),
+            job=record.job,
+            token=token,
+        )
+    )
+    for file, data in files.items():
+        places.write(f"{store.model_folder(claim.name)}/{file}", data)
+    digests = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
+
+    def if_still_ours() -> Model:
+        if catalog.get(Claim, claim.name).token != token:
+            raise tables.Conflict(f"Another command took the name {claim.name} meanwhile. Run this one again.")
+        return replace(record, name=claim.name, files=digests)
+
+    return catalog.put(if_still_ours)
+
+
+def unreported(store: Store, job: str) -> Model | None:
+    """The model that `job` saved, if it was stopped before it had ended."""
+    claimed = (store.catalog.find(Model, claim.name) for claim in store.catalog.all(Claim) if claim.job == job)
+    return next(filter(None, claimed), None)
+
+
+def release(store: Store, name: str) -> None:
+    if (claim := store.catalog.find(Claim, name)) and claim.job:
+        store.catalog.put(lambda: Claim(name=name, job="", token=""))
+
+
+def _names(name: str | None, role: str) -> Iterator[str]:
+    yield from filter(None, [name])
+    yield from (f"{name or role}-{number}" for number in count(1))
+
+
+def damaged(folder: str, record: Model) -> list[str]:
+    """The model's files that are missing from `folder`, or differ."""
+
+    def digest(path: str) -> str | None:
+        return places.digest(path, hashlib.sha256) if places.is_file(path) else None
+
+    return [name for name, wanted in record.files.items() if digest(f"{folder}/{name}") != wanted]
+
+
+def fetch(store: Store, record: Model) -> Path:
+    """A folder on this machine that has the model's files, checked."""
+    folder = store.model_folder(record.name)
+    for _ in range(2):  # it may be only the cached copy that is damaged
+        with suppress(FileNotFoundError):
+            copy = places.local_copy(folder, list(record.files), json.dumps(record.files))
+            if not damaged(str(copy), record):
+                return copy
+            if places.is_remote(folder):
+                shutil.rmtree(copy)
+    raise NslabelsError(
+        f"The files of model {record.name} in {folder} are missing or have changed. Restore them, or train it again."
+    )
+
+
+def fetch_folder(folder: str) -> Path:
+    """The same for a model on S3 that is not in the catalogue."""
+    places.require_bucket(folder)
+    found = [item for item in places.items(folder) if item.name in FILES]
+    require(len(found) == len(FILES), f"{folder} is not a model: it needs {' and '.join(FILES)}.")
+    return places.local_copy(folder, FILES, json.dumps([folder, found]))

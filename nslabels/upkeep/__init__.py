@@ -1,0 +1,1 @@
+"""Looking after a store: checking it, and reclaiming its space."""

@@ -1,0 +1,71 @@
+"""Decoded images kept on the device, for work that reads them many times."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from nslabels.store.failures import Failure
+from nslabels.store.tables import Ids
+from nslabels.vision.hardware import send
+from nslabels.vision.loading import Batch, Loader
+
+HELD_BYTES = 3 << 30  # on a GPU, a quarter of its memory
+
+
+class Held:
+    """A `Loader` that decodes each of `ids`, which are sorted, only once."""
+
+    def __init__(self, loader: Loader, ids: Ids) -> None:
+        self._loader, self.ids = loader, ids
+        size = loader.preprocessing.size
+        self._pixels = torch.empty(len(ids), *size, 3, dtype=torch.uint8, device=loader.device)
+        self._filled = np.zeros(len(ids), bool)
+        self._failed: dict[int, Failure] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._pixels.nbytes
+
+    def lacks(self, ids: Ids) -> Ids:
+        return ids[~self._filled[np.searchsorted(self.ids, ids)]]
+
+    def failures(self, ids: Ids) -> list[Failure]:
+        return [self._failed[image] for image in ids[np.isin(ids, list(self._failed))]]
+
+    def load(self, ids: Ids) -> Batch:
+        if len(new := np.unique(self.lacks(ids))):
+            batch, slots = self._loader.load(new), np.searchsorted(self.ids, new)
+            self._pixels[send(slots, self._pixels.device)] = batch.claim().permute(0, 2, 3, 1)
+            self._failed |= {failure.id or 0: failure for failure in batch.failures}
+            self._filled[slots] = True
+        pixels = self._pixels.index_select(0, send(np.searchsorted(self.ids, ids), self._pixels.device))
+        return Batch(ids, pixels.permute(0, 3, 1, 2), ~np.isin(ids, list(self._failed)), self.failures(ids))
+
+
+class Holder:
+    """Keeps the two newest sets of held images: a student's, and its view for labelling, which is often the same.
+
+    Room is made for the `expected` ids at once, so that one set serves every manifest of a run.
+    """
+
+    def __init__(self, expected: Ids | None = None) -> None:
+        self._expected = np.empty(0, np.int64) if expected is None else expected
+        self._sets: dict[object, Held] = {}
+
+    def hold(self, loader: Loader, ids: Ids) -> Held | None:
+        """None if they don't fit."""
+        view, device = loader.preprocessing, loader.device
+        geometry = replace(view, input_size=(3, *view.size), mean=(), std=())
+        held = self._sets.pop(geometry, None)
+        self._sets = dict(list(self._sets.items())[-1:])
+        if held is None or not np.isin(ids, held.ids).all():
+            room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else HELD_BYTES
+            most = (room - sum(other.nbytes for other in self._sets.values())) // (3 * math.prod(view.size))
+            if len(ids) > most:
+                return None
+            roomy = np.union1d(ids, self._expected[: most + 1])
+            held = Held(loader, roomy if len(roomy) <= most else np.unique(ids))
+        self._sets[geometry] = held
+        return held

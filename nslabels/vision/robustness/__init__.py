@@ -1,0 +1,1 @@
+"""Corruptions, perturbations and attacks: the measures that `eval` takes beyond clean accuracy."""

@@ -1,0 +1,32 @@
+"""Untargeted attacks within an L-infinity distance `eps`, on pixels from 0 to 255."""
+
+import torch
+from torch import Tensor, nn
+
+PGD_STEPS = 10
+_REACH = 2.5  # all of PGD's steps together, in units of eps
+
+
+def fgsm(network: nn.Module, pixels: Tensor, labels: Tensor, eps: float) -> Tensor:
+    return (pixels + eps * _uphill(network, pixels, labels)).clamp(0, 255)
+
+
+def pgd(network: nn.Module, pixels: Tensor, labels: Tensor, eps: float, start: Tensor, steps: int) -> Tensor:
+    """`start` is where in the ball to begin, from -1 to 1."""
+    low, high = (pixels - eps).clamp(min=0), (pixels + eps).clamp(max=255)
+    attacked = (pixels + eps * start).clamp(low, high)
+    for _ in range(steps):
+        attacked = (attacked + _REACH * eps / steps * _uphill(network, attacked, labels)).clamp(low, high)
+    return attacked
+
+
+@torch.enable_grad()
+def _uphill(network: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+    """The sign of the cross-entropy's gradient.
+
+    The log odds against the label have that same sign, but do not round to zero for a model that is very sure.
+    """
+    pixels = pixels.detach().requires_grad_()
+    logits, column = network(pixels), labels[:, None]
+    odds = logits.scatter(1, column, -torch.inf).logsumexp(1) - logits.gather(1, column)[:, 0]
+    return torch.autograd.grad(odds.sum(), pixels)[0].sign()

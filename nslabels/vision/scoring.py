@@ -1,0 +1,124 @@
+"""Putting labelled images to a classifier, and marking its answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from nslabels.comparison import calibration_error, proportion
+from nslabels.progress import Reporter
+from nslabels.store import Store, answers, lineage
+from nslabels.store.failures import Failure
+from nslabels.store.files import Files, Reader
+from nslabels.store.images import SCORABLE, Images
+from nslabels.store.labels import translation
+from nslabels.store.records import Model
+from nslabels.store.tables import Ids
+from nslabels.vision.hardware import pick_precision
+from nslabels.vision.models import Classifier
+from nslabels.vision.prediction import Predictor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exam:
+    """Images with true labels: a split of `store`, or else a folder."""
+
+    name: str
+    store: Store | None
+    files: Reader
+    ids: Ids  # sorted
+    truth: NDArray[np.object_]
+    trained_on: int  # how many more it has, which a model or one of its ancestors learnt from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Marks:
+    """One for each image of an exam."""
+
+    right: NDArray[np.bool_]
+    confs: NDArray[np.float32]  # NaN for an image that could not be read
+    failures: list[Failure]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Accuracies are fractions. The last four are None unless asked for."""
+
+    name: str
+    accuracy: float
+    interval: tuple[float, float]  # 95%
+    calibration_error: float | None
+    classes: pa.Table  # label, n, recall
+    mce: float | None = None  # 100 is the reference's
+    mfr: float | None = None
+    fgsm: float | None = None  # accuracy under attack, at the first strength
+    pgd: float | None = None
+
+
+def split_exam(images: Images, split: str, models: Sequence[Model]) -> Exam:
+    """A split's images that `models` never learnt from."""
+    rows = images.read(["true_label", "hash"], f"split = '{split}' AND {SCORABLE}")
+    seen = np.zeros(len(rows), bool)
+    if models and len(rows):
+        seen = lineage.trained_on(images, list(models), rows["hash"].combine_chunks())
+    return Exam(
+        name=split,
+        store=images.store,
+        files=Files(images),
+        ids=rows["id"].to_numpy()[~seen],
+        truth=np.array(rows["true_label"].to_pylist(), object)[~seen],
+        trained_on=int(seen.sum()),
+    )
+
+
+def sit(exam: Exam, classifier: Classifier, device: torch.device, reporter: Reporter) -> Marks:
+    return mark(exam, Predictor(classifier, device, pick_precision("auto", device), reporter), reporter)
+
+
+def mark(exam: Exam, predictor: Predictor, reporter: Reporter) -> Marks:
+    """Answers about a split are kept, for the report and for later comparisons."""
+    classifier, count = predictor.classifier, len(exam.ids)
+    label_ids, confs = np.full(count, -1), np.full(count, np.nan, np.float32)
+    failed, done, task = list[Failure](), 0, f"Evaluating {classifier.name}"
+    reporter.advance(task, 0, count)
+    for prediction in predictor.predict(exam.files, exam.ids, top_k=1):
+        places = np.searchsorted(exam.ids, prediction.labels.ids)
+        label_ids[places], confs[places] = prediction.labels.top_ids[:, 0], prediction.labels.top_probs[:, 0]
+        failed += prediction.failures
+        done += len(places) + len(prediction.failures)
+        reporter.advance(task, done, count)
+    answered, said = label_ids >= 0, np.array(classifier.classes, object)[label_ids]
+    if exam.store and answered.any():
+        table = pa.table([exam.ids, said, confs], schema=answers.SCHEMA).filter(answered)
+        answers.keep(exam.store, classifier.digest, exam.name, table)
+    return Marks(right=answered & (said == exam.truth), confs=confs, failures=failed)
+
+
+def recalled(exam: Exam, classifier: Classifier) -> Marks | None:
+    """Marks from the answers that are kept, if they cover the exam."""
+    kept = answers.read(exam.store, classifier.digest, exam.name, exam.ids) if exam.store else None
+    if kept is None or kept["label"].null_count:
+        return None
+    return Marks(right=kept["label"].to_numpy() == exam.truth, confs=kept["conf"].to_numpy(), failures=[])
+
+
+def answered_by_all(marks: list[Marks]) -> NDArray[np.bool_]:
+    return np.asarray(np.isfinite([each.confs for each in marks]).all(0))
+
+
+def score(
+    classifier: Classifier, truth: NDArray[np.object_], right: NDArray[np.bool_], confs: NDArray[np.float32] | None
+) -> Score:
+    names = list(dict.fromkeys([*classifier.classes, *truth]))
+    index = translation(list(truth), names)
+    counts, hits = np.bincount(index, minlength=len(names)), np.bincount(index, right, len(names))
+    return Score(
+        name=classifier.name,
+        accuracy=float(right.mean()),
+        interval=proportion(int(right.sum()), len(right)),
+        calibration_error=None if confs is None else calibration_error(confs, right),
+        classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
+    )

@@ -1,0 +1,143 @@
+import shutil
+import sys
+from pathlib import Path
+
+import lancedb
+import pytest
+
+import nslabels
+from helpers import CLASSES, add_tiny, make_folder, picture, rows, save_teacher, snapshot, stop_at, write
+from nslabels import NslabelsError
+from nslabels.cli import main
+from nslabels.store import labels
+from nslabels.trainer import checkpoints, meter
+
+QUICK = {"steps": 3, "batch_size": 8, "device": "cpu"}
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 8] ^= 1
+    path.write_bytes(data)
+
+
+def test_verify_finds_one_flipped_bit_or_a_lost_file_anywhere(taught):
+    add_tiny(range(3))
+    nslabels.infer(embeddings=True)
+    nslabels.query()
+    nslabels.gc(idle=0, yes=True)  # so that every file is in use
+    before = snapshot()
+    assert nslabels.verify(images=True).ok and snapshot() == before
+    tables = {path.name.split("_")[0]: path for path in Path("nslabels.db").glob("*.lance")}
+    files = [min(table.glob("data/*")) for table in tables.values()] + list(Path("nslabels.db/models").glob("*/*"))
+    assert len(files) == 9
+    for file in files:
+        whole = file.read_bytes()
+        for damage in (flip_a_bit, Path.unlink):
+            damage(file)
+            found = nslabels.verify()
+            assert not found.ok and file.name in found.problems["problem"][0].as_py()
+        file.write_bytes(whole)
+    shutil.rmtree("nslabels.db/labels_1.lance")
+    assert nslabels.verify().problems["what"].to_pylist() == ["iteration 1"]
+
+
+def test_verify_reads_images_on_request_and_the_command_fails(taught, monkeypatch, capsys):
+    write("pool/red/00.png", picture(1234))
+    Path("val/red/00.png").unlink()
+    assert nslabels.verify().ok
+    monkeypatch.setattr(sys, "argv", ["nslabels", "verify", "--images"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    said = capsys.readouterr().out
+    assert "pool/red/00.png has changed" in said and "val/red/00.png can't be read" in said and "138 images" in said
+
+
+def test_damaged_rows_are_not_rewritten_under_a_new_digest(taught):
+    for file in Path("nslabels.db/images.lance/data").iterdir():
+        file.write_bytes(file.read_bytes().replace(b"0", b"1", 1))
+    with pytest.raises((NslabelsError, OSError)):
+        nslabels.add("pool", as_="test")
+    assert not nslabels.verify().ok
+
+
+@pytest.fixture
+def untidy(taught, monkeypatch):
+    """Iteration 2 is unfinished, and so is a training."""
+    monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.infer(batch_size=8, progress=stop_at(24, "Labelling"))
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.train(progress=stop_at(8), **QUICK)
+    shutil.copytree("nslabels.db/labels_1.lance", "nslabels.db/manifest_0123456789ab.lance", copy_function=shutil.copy)
+    lancedb.connect("nslabels.db").create_table("labels_99", [{"mine": 1}])
+
+
+def size():
+    return sum(path.stat().st_size for path in Path("nslabels.db").rglob("*") if path.is_file())
+
+
+def test_gc_shows_first_and_spares_what_may_be_running(untidy):
+    before = snapshot()
+    spared = nslabels.gc(yes=False)
+    assert not any("unfinished" in what for what in spared.items["what"].to_pylist())
+    assert "unfinished iteration 2" in spared.kept[0]
+    shown, full = nslabels.gc(idle=0), size()
+    assert snapshot() == before and not shown.removed
+    kinds = {" ".join(what.split()[:2]) for what in shown.items["what"].to_pylist()}
+    assert kinds == {"unfinished iteration", "unfinished training", "unused table", "old versions"}
+
+    assert nslabels.gc(idle=0, yes=True).items == shown.items
+    assert full - size() == pytest.approx(shown.bytes, rel=0.02)
+    assert Path("nslabels.db/labels_99.lance").exists() and nslabels.verify(images=True).ok
+    assert rows("SELECT iteration FROM iterations") == [(1,)]
+    again = nslabels.infer()
+    assert (again.iteration, again.resumed) == (3, 0)
+
+
+def test_a_writer_whose_work_gc_has_taken_stops(taught, monkeypatch):
+    monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
+
+    def collect(event):
+        if getattr(event, "done", 0) == 120:
+            nslabels.gc(idle=0, yes=True)
+
+    with pytest.raises((NslabelsError, OSError)):
+        nslabels.infer(batch_size=8, progress=collect)
+    assert rows("SELECT iteration FROM iterations") == [(1,)] and nslabels.verify().ok
+
+
+def test_every_kept_manifest_trains_on_the_same_rows_after_gc(taught):
+    nslabels.infer(teacher=save_teacher("other", CLASSES))
+    nslabels.infer()
+    nslabels.query("conf > 0.3", balance=40, align="auto")
+    nslabels.train("manifest.lance", name="before", **QUICK)
+    nslabels.infer(make_folder("more", {"red": 3}, seed=9), extend=True)
+    history = rows("SELECT id, prev_label FROM latest ORDER BY id")
+    collected = nslabels.gc(1, 2, 3, idle=0, yes=True)
+    assert collected.kept == ["iteration 3: manifest 1 needs it. --manifests gives that up too."]
+    assert rows("SELECT DISTINCT iteration FROM labels") == [(3,)] and not Path("nslabels.db/labels_2.lance").exists()
+    nslabels.train("manifest.lance", name="after", **QUICK)
+    assert rows("SELECT count(DISTINCT digest) FROM models WHERE name <> 'teacher'") == [(1,)]
+    assert rows("SELECT id, prev_label FROM latest ORDER BY id") == history
+    assert nslabels.verify().ok and nslabels.report().iteration == 3
+    assert nslabels.infer(make_folder("last", {"red": 1}, seed=10), teacher="teacher", extend=True).images == 124
+
+
+def test_a_model_keeps_the_ids_that_it_trained_on(taught):
+    nslabels.query("path LIKE '%/red/%'")
+    nslabels.train("manifest.lance", name="student", **QUICK)
+    nslabels.query(out="unused.lance")
+    nslabels.infer(teacher="teacher")
+    removed = nslabels.gc(1, manifests=True, idle=0, yes=True).items["what"].to_pylist()
+    assert removed[:3] == ["manifest 1, but for its ids", "manifest 2", "iteration 1"]
+    assert len(list(Path("nslabels.db").glob("manifest_*"))) == 1 and nslabels.verify().ok
+    with pytest.raises(NslabelsError, match="which `gc` has removed"):
+        nslabels.train("manifest.lance")
+    assert nslabels.report().iteration == 2 and nslabels.query().iteration == 2
+    nslabels.add(shutil.copytree("pool", "test"), as_="test")
+    assert nslabels.eval("student", split="test").trained_on == 30
+    with pytest.raises(NslabelsError, match="no complete iteration 1"):
+        nslabels.gc(1)

@@ -1,0 +1,99 @@
+"""A run's `infer` and `query`. What an earlier attempt at the same run has stored is used again."""
+
+import re
+import time
+from typing import Any
+
+import numpy as np
+
+from nslabels.progress import Notice, Progress, Reporter
+from nslabels.selection.querying import query
+from nslabels.store import tables
+from nslabels.store.images import SCORABLE, Images
+from nslabels.store.labels import open_labels, translation
+from nslabels.store.records import Iteration, Manifest
+from nslabels.trainer.learner import Workshop
+from nslabels.vision.compiling import count_flops, worth_compiling
+from nslabels.vision.hardware import pick_precision
+from nslabels.vision.labelling import Labelling
+from nslabels.vision.models import Classifier
+from nslabels.vision.prediction import Predictor
+
+
+class Relabeller:
+    """The run began after iteration `after`. `seconds` is the time spent here."""
+
+    def __init__(self, shop: Workshop, after: int, precision: str, compile: bool | None) -> None:
+        self._shop, self._after, self._compile = shop, after, compile
+        self._precision = pick_precision(precision, shop.device)
+        self.seconds = 0.0
+        self._reporter, self._told = Reporter(self._tell_once), set[str]()
+
+    def expect(self, teacher: Classifier, images: int) -> None:
+        """Compiling is worth it by all the passes to come, not by one."""
+        if self._compile is None:
+            flops = count_flops(teacher.network, teacher.preprocessing.input_size)
+            self._compile = worth_compiling(self._shop.device, flops * images, training=False)
+
+    def label(
+        self, teacher: Classifier, snapshot: int | None = None, *, newest: bool = False, distances: bool = False
+    ) -> Iteration:
+        """With `newest`, an earlier iteration serves only if it is the store's last."""
+        shop, started = self._shop, time.perf_counter()
+        iteration = shop.lead(lambda: self._labelled(teacher, newest, distances))
+        if iteration is None:
+            predictor = Predictor(
+                teacher,
+                shop.device,
+                self._precision,
+                self._reporter,
+                compile=self._compile,
+                features=distances,
+                holder=shop.holder,
+            )
+            iteration = Labelling(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run()
+        self.seconds += time.perf_counter() - started
+        return iteration
+
+    def select(self, iteration: Iteration, options: dict[str, Any]) -> Manifest:
+        started, store = time.perf_counter(), self._shop.store
+        rules = {name: value for name, value in options.items() if value and name not in ("predicate", "balance")}
+
+        def number() -> int | None:
+            wanted = iteration.number, Images(store).table.version, options["predicate"], options["balance"], rules
+            for old in store.kept_manifests():
+                if (old.iteration, old.images_version, old.predicate, old.balance, old.rules) == wanted:
+                    return old.number
+            progress = self._reporter
+            return query(**options, iteration=iteration.number, out=None, store=store.path, progress=progress).manifest
+
+        manifest = store.catalog.get(Manifest, self._shop.lead(number) or 0)
+        self.seconds += time.perf_counter() - started
+        return manifest
+
+    def val_accuracy(self, iteration: Iteration) -> float | None:
+        store = self._shop.store
+        val = Images(store).read(["true_label"], f"split = 'val' AND {SCORABLE}")
+        said = tables.ById(open_labels(store, iteration)).take(val["id"].to_numpy(), ["label_id"])["label_id"]
+        truth = translation(val["true_label"].to_pylist(), store.classes(iteration.classes))
+        right = (said.fill_null(-1).to_numpy() == truth)[said.is_valid().to_numpy()]
+        return float(np.mean(right)) if len(right) else None
+
+    def _tell_once(self, event: Progress | Notice) -> None:
+        """Each relabelling would give the same notices again, with other figures."""
+        if isinstance(event, Notice):
+            gist = re.sub(r"[\d,.%]+|\(.*?\)", "", event.text.partition(":")[0])
+            if gist in self._told:
+                return
+            self._told.add(gist)
+        self._shop.reporter(event)
+
+    def _labelled(self, teacher: Classifier, newest: bool, distances: bool) -> Iteration | None:
+        store = self._shop.store
+        complete, version = store.complete_iterations(), Images(store).table.version
+        for iteration in reversed(complete[-1:] if newest else complete):
+            ours = iteration.number > self._after
+            current = iteration.number == self._after and iteration.images_version == version and iteration.top_k > 1
+            if iteration.teacher_digest == teacher.digest and iteration.distances >= distances and (ours or current):
+                return iteration
+        return None

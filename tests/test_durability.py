@@ -197,7 +197,7 @@ def test_running_out_of_memory_lowers_the_inference_batch(taught, monkeypatch):
 def test_running_out_of_memory_for_good_says_what_to_change(taught, monkeypatch):
     before = snapshot()
     room_for(monkeypatch, 4)
-    with pytest.raises(NslabelsError, match="ran out of memory in training. Lower --batch-size from 8"):
+    with pytest.raises(NslabelsError, match=r"ran out of memory in training\. Lower --batch-size from 8"):
         nslabels.train(**QUICK)
     room_for(monkeypatch, 0)
     with pytest.raises(NslabelsError, match="even one image"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -82,7 +83,7 @@ def test_training_resumes_on_another_number_of_ranks_with_the_same_loss_curve(al
 
 
 def test_a_run_on_two_torchrun_nodes(alone):
-    words = ["run", "--steps", "30", "-b", "32", "--lr", "1e-3", "--relabels", "2", "--no-control", "--name", "best", "--device", "cpu"]
+    words = shlex.split("run --steps 30 -b 32 --lr 1e-3 --relabels 2 --no-control --name best --device cpu")
     place = meeting_place()
     nodes = [
         torchrun("--nnodes", 2, "--node-rank", rank, *place, "-m", "nslabels", *words, "--json") for rank in (0, 1)

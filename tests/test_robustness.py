@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import nslabels
-from helpers import CLASSES, COLOURS, CPU, make_folder, picture, rows, save_teacher, snapshot, write
+from helpers import CLASSES, COLOURS, CPU, make_folder, picture, rows, save_teacher, snapshot, view, write
 from nslabels import NslabelsError
 from nslabels.cli import commands
 from nslabels.pixels import corruptions
@@ -140,14 +140,15 @@ def test_flip_probability_and_mfr_equal_a_count_by_hand(six):
 
 
 @pytest.mark.parametrize("eps", [1, 8])
-def test_attacks_match_foolbox(six, eps):
-    images, _, name, _ = six
-    images[0, :4], images[0, -4:] = 0, 255
-    theirs = foolbox.PyTorchModel(
-        timm.create_model("local-dir:first", pretrained=True).eval(), (0, 255), CPU, {"mean": 127.5, "std": 63.75}
-    )
-    ours = Predictor(models.load(Store(), name), CPU, "fp32", Reporter()).exact
-    pixels = torch.from_numpy(images).permute(0, 3, 1, 2).float()
+def test_attacks_match_foolbox(eps):
+    torch.manual_seed(0)
+    # It has no max pooling, whose ties two libraries' roundings would break differently.
+    network = timm.create_model("test_vit", img_size=32, num_classes=3).eval()
+    theirs = foolbox.PyTorchModel(network, (0, 255), CPU, {"mean": 127.5, "std": 127.5})
+    classifier = models.Classifier(name="vit", network=network, classes=CLASSES, preprocessing=view(32))
+    ours = Predictor(classifier, CPU, "fp32", Reporter()).exact
+    pixels = torch.from_numpy(np.stack([picture(n, (32, 32)) for n in range(6)])).permute(0, 3, 1, 2).float()
+    pixels[0, :, :4], pixels[0, :, -4:] = 0, 255
     labels = theirs(pixels).argmax(1)
     stepped = foolbox.attacks.LinfPGD(abs_stepsize=2.5 * eps / 10, steps=10, random_start=False)
     for attacked, attack in (
@@ -155,7 +156,7 @@ def test_attacks_match_foolbox(six, eps):
         (attacks.pgd(ours, pixels, labels, eps, torch.zeros_like(pixels), 10), stepped),
     ):
         expected = attack(theirs, pixels, labels, epsilons=eps)[1]
-        assert ((attacked - expected).abs() < 1e-3).float().mean() > 0.98
+        assert ((attacked - expected).abs() < 1e-3).float().mean() > 0.999
         assert torch.equal(ours(attacked).argmax(1), theirs(expected).argmax(1))
         assert (attacked - pixels).abs().max() == pytest.approx(eps) and 0 <= attacked.min() <= attacked.max() <= 255
 

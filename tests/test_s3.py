@@ -111,7 +111,7 @@ def test_a_local_store_follows_images_on_s3(bucket, monkeypatch):
     def outage(_):
         raise OSError("AWS Error SLOW_DOWN")
 
-    with monkeypatch.context() as patch, pytest.raises(NslabelsError, match="SLOW_DOWN.*again"):
+    with monkeypatch.context() as patch, pytest.raises(NslabelsError, match=r"SLOW_DOWN.*again"):
         patch.setattr(places, "reading", outage)
         nslabels.infer(teacher="nslabels.db/models/teacher", store="moved.db")
     assert rows("FROM failures", store="moved.db") == []

@@ -53,11 +53,13 @@ def test_verify_reads_images_on_request_and_the_command_fails(taught, monkeypatc
     assert "pool/red/00.png has changed" in said and "val/red/00.png can't be read" in said and "138 images" in said
 
 
-def test_damaged_rows_are_not_rewritten_under_a_new_digest(taught):
-    for file in Path("nslabels.db/images.lance/data").iterdir():
-        file.write_bytes(file.read_bytes().replace(b"0", b"1", 1))
-    with pytest.raises((NslabelsError, OSError)):
-        nslabels.add("pool", as_="test")
+def test_damaged_rows_are_not_rewritten_under_a_new_digest():
+    add_tiny(range(3))
+    add_tiny(range(3), labels="bbb", store="other.db")
+    ours, theirs = (next(Path(store, "images.lance/data").iterdir()) for store in ("nslabels.db", "other.db"))
+    shutil.copy(theirs, ours)  # damage that still reads as rows
+    with pytest.raises(NslabelsError, match="is damaged"):
+        add_tiny(range(3), "test")
     assert not nslabels.verify().ok
 
 

@@ -115,7 +115,7 @@ def plan(
         "cutout": 0.5 if small else 0.0,
     } | ({} if asked["aug"] else _NO_NOISE)
     defaults = {
-        "ratio": 3.0 if survey.pseudo_labeled < 100 * survey.labeled else 7.0,
+        "ratio": 3.0 if survey.pseudo_labeled < 10 * survey.labeled else 7.0,
         "lr": _learning_rate(network, pretrained, batch),
         "weight_decay": 0.05,
         "ema_decay": max(0.0, 1 - 20 / steps),
@@ -135,7 +135,7 @@ def _learning_rate(network: nn.Module, pretrained: bool, batch: int) -> float:
         return 4e-3
     # Behind batch norm only a step's size relative to the weights matters, and published weights vary tenfold.
     scale = np.median([weight.std().item() for weight in network.parameters() if weight.ndim == 4])
-    return float(f"{np.clip(scale / 100, 1e-4, 2e-3) * min(1, batch / 64):.1g}")
+    return float(f"{np.clip(scale / 50, 1e-4, 2e-3) * min(1, batch / 64):.1g}")
 
 
 def views(network: nn.Module, size: int, survey: Survey) -> tuple[Preprocessing, Preprocessing]:

@@ -53,7 +53,8 @@ class Workshop:
 class Learner:
     """`asked` holds options of `train`. A later learner with the same `command` carries on from its checkpoint.
 
-    Given the size of the `pool`, it is to learn from a series of manifests, of which `manifest` is the first.
+    Given the size of the `pool`, it is to learn from a series of manifests, of which `manifest` is the first. With
+    `as_from_scratch` in `asked`, starting weights that were learnt from few labels get the defaults of random ones.
     """
 
     def __init__(
@@ -88,9 +89,8 @@ class Learner:
         with seeded(device, asked["seed"]):
             self._student = student.build(self.origin, classes, asked["img_size"], asked, shop.reporter)
         network, survey = self._student.network, replace(self.survey, pseudo_labeled=pool or self.survey.pseudo_labeled)
-        self.recipe = plan(
-            asked | self._student.drops, survey, device, shop.ranks.size, network, pretrained=self.origin.pretrained
-        )
+        pretrained = self.origin.pretrained and not asked.get("as_from_scratch")
+        self.recipe = plan(asked | self._student.drops, survey, device, shop.ranks.size, network, pretrained=pretrained)
         view, self._canvas = views(network, self.recipe.img_size, self.survey)
         self._start = models.Classifier(name="", network=network, classes=classes, preprocessing=view)
 

@@ -61,7 +61,11 @@ def demo(
     )
     pick_device(device)
     target.create(demo=True)
-    counts = _add_digits(target, seed)
+    splits = digits_by_split(seed)
+    for split, entries in splits.items():
+        register(
+            target, Source(location="digits#", loose=False, entries=entries, total=len(entries)), split, Reporter()
+        )
 
     common: dict[str, Any] = {"seed": seed, "store": target.path, "device": device, "progress": progress}
     outcome = run(teacher=train(**_RECIPE, **_TEACHER, **common).name, **_RUN, **common)
@@ -73,13 +77,13 @@ def demo(
         student_accuracy=outcome.models[1].accuracy,
         comparison=outcome.comparisons[0],
         outcome=outcome,
-        images=counts,
+        images={split: len(entries) for split, entries in splits.items()},
         iterations=(outcome.iterations[0], outcome.iterations[-1]),
         seconds=time.perf_counter() - started,
     )
 
 
-def _add_digits(store: Store, seed: int) -> dict[str, int]:
+def digits_by_split(seed: int) -> dict[Split, list[Entry]]:
     with files(__name__).joinpath("digits.webp").open("rb") as file:
         sheet = np.asarray(Image.open(file).convert("L"))
     digits = sheet.reshape(-1, _SIDE, 100, _SIDE).swapaxes(1, 2).reshape(-1, _SIDE, _SIDE)
@@ -88,11 +92,10 @@ def _add_digits(store: Store, seed: int) -> dict[str, int]:
     test, val, rest = np.split(order, [_TEST, _TEST + _VAL], axis=1)
     labeled, pool = np.split(np.random.default_rng(seed).permuted(rest, axis=1), [_LABELED], axis=1)
     splits: dict[Split, Any] = {"labeled": labeled, "unlabeled": pool, "val": val, "test": test}
-    for split, numbers in splits.items():
-        entries = [Entry(str(n), str(n // _PER_DIGIT), _png(digits[n])) for n in np.sort(numbers, axis=None)]
-        source = Source(location="digits#", loose=False, entries=entries, total=len(entries))
-        register(store, source, split, Reporter())
-    return {split: numbers.size for split, numbers in splits.items()}
+    return {
+        split: [Entry(str(n), str(n // _PER_DIGIT), _png(digits[n])) for n in np.sort(numbers, axis=None)]
+        for split, numbers in splits.items()
+    }
 
 
 def _png(pixels: np.ndarray) -> bytes:

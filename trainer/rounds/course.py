@@ -29,15 +29,17 @@ class Course:
         images = Images(shop.store)
         self._to_label, self._has_labels = images.table.count_rows(TO_LABEL), bool(images.class_counts())
         self._in_domain = self._has_labels and settings["in_domain"] is not False
+        self._continuing: dict[str, bool] = {}
         self._pool = images.table.count_rows("selectable")
 
     def teach(self) -> tuple[str, str, str | None, str]:
         """The names of the teacher, the student to judge, its control, and the best model."""
         settings = self._settings
         best = teacher = self.record.teacher or self._first_teacher()
-        warm = settings["warm"]
+        warm, scratch = settings["warm"], self._is_from_scratch(teacher)
         if warm is None:  # pretrained weights are a better start than a teacher's; random ones are not
-            warm = not settings["student"] and self._is_from_scratch(teacher)
+            warm = not settings["student"] and scratch
+        self._continuing = {"as_from_scratch": warm and scratch}
         rounds, line = settings.rounds(self._shop.device.type, warm=warm), list[Model]()
         for number in range(1, rounds + 1):
             taught = student = self._round(number, rounds, best, warm)
@@ -80,7 +82,7 @@ class Course:
 
     def _round(self, number: int, rounds: int, teacher: str, warm: bool) -> Model:
         stage, settings, relabeller = f"round {number}", self._settings, self.relabeller
-        asked = settings.for_student(number, teacher if warm else None)
+        asked = settings.for_student(number, teacher if warm else None) | self._continuing
 
         def prepare() -> tuple[Learner, Callable[[], None]]:
             before = relabeller.seconds
@@ -156,7 +158,7 @@ class Course:
         first = line[0]
         start = {"init": first.origin} if first.pretrained else {"model": first.origin, "init": "scratch"}
         asked = self._settings.for_control(first.recipe, start, sum(model.recipe["steps"] for model in line))
-        control = self._stage("control", "control", lambda: self._plain("control", asked))
+        control = self._stage("control", "control", lambda: self._plain("control", asked | self._continuing))
         return self._tuned("control larger", control, size, "control", None) if size else control
 
     def _tuned(self, stage: str, model: Model, size: int | None, role: str, rival: str | None) -> Model:

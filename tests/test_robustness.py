@@ -17,7 +17,6 @@ from nslabels import NslabelsError
 from nslabels.cli import commands
 from nslabels.pixels import corruptions
 from nslabels.progress import Reporter
-from nslabels.store import Store
 from nslabels.vision import models
 from nslabels.vision.prediction import Predictor
 from nslabels.vision.robustness import attacks, perturbations, trials

@@ -17,6 +17,7 @@ from nslabels.trainer.rounds import settings
 from nslabels.vision import loading
 
 QUICK = {"steps": 12, "batch_size": 16, "lr": 1e-4}
+ALIKE = ("steps", "batch_size", "lr", "img_size", "color")
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +60,7 @@ def test_from_folders_to_a_verdict(taught, monkeypatch):
         ("control-1", False, [], "teacher-1"),
         ("best", True, [1, 2, 3], "teacher-1"),
     ]
-    assert recipe("control-1", "steps", "img_size", "color") == recipe("student-1", "steps", "img_size", "color")
+    assert recipe("control-1", *ALIKE) == recipe("student-1", *ALIKE)
     assert rows("SELECT iteration, (rules ->> 'top_share')::REAL::DECIMAL(3, 3)::VARCHAR FROM manifests") == [
         (1, ".500"),
         (2, ".725"),
@@ -92,7 +93,7 @@ def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
         ("student-2", "nsnet32", "scratch", "student-1", "3"),
     ]
     assert rows("SELECT iteration, predicate, balance, factors FROM manifests") == [
-        (iteration, "conf > 0.3", "130000", None) for iteration in (1, 2)
+        (iteration, "conf > 0.3", "130000", None) for iteration in (2, 3)
     ]
     assert recipe("student-2", "temperature") == ("1.0",) and result.control is None
 
@@ -173,6 +174,57 @@ def test_foreign_images_are_left_out_only_where_there_are_many(taught, val):
     assert foreign <= 2 and ours > 70
 
 
+def test_no_control_or_fresh_student_starts_from_weights_that_saw_the_pool(taught):
+    nslabels.run(control=False, **QUICK)
+    nslabels.run(**QUICK)
+    nslabels.run(warm=False, **QUICK)
+    assert rows("SELECT name, init, recipe ->> 'steps' FROM models WHERE run > 1") == [
+        ("student-2", "student-1", "12"),
+        ("control-1", "teacher", "24"),
+        ("student-3", "scratch", "12"),
+        ("control-2", "scratch", "12"),
+    ]
+
+
+def test_near_copies_of_test_images_are_not_trained_on(taught):
+    for path in make_folder("test", dict.fromkeys(CLASSES, 3), seed=7).rglob("*.png"):
+        Image.open(path).save(f"pool/copy-{path.parent.name}-{path.stem}.jpg", quality=95)
+    nslabels.add("test", as_="test")
+    nslabels.add("pool")
+    nslabels.run(top_share=1, control=False, **QUICK)
+    assert rows("SELECT count(*), count_if(path LIKE '%copy-%') FROM manifest") == [(90, 0)]
+
+
+def test_the_control_gets_peoples_labels_too_and_a_change_of_them_is_not_resumed(taught):
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.run(progress=stop_at(0), **QUICK)
+    Path("fixes.csv").write_text("path,label\npool/red/00.png,red\n")
+    nslabels.correct("fixes.csv")
+    with pytest.raises(NslabelsError, match="labelled images have changed"):
+        nslabels.run(**QUICK)
+    assert nslabels.run(restart=True, **QUICK).run == 2
+    write("test/red/same.png", Path("pool/red/00.png").read_bytes())
+    nslabels.add(make_folder("test", {"blue": 1}, seed=8), as_="test")
+    assert [nslabels.eval(name, split="test").trained_on for name in ("teacher", "control-1")] == [0, 1]
+
+
+def test_predicates_on_history_and_distance_work_and_an_empty_one_does_not_end_the_run(taught):
+    nslabels.gc(1, yes=True)
+    where = "flips = 0 AND distance < 1e6 AND iteration <> 4"
+    result = nslabels.run(where=where, relabels=4, control=False, **QUICK)
+    assert rows("SELECT iteration FROM manifests") == [(2,), (3,), (5,)]
+    assert "Nothing in iteration 4 passes, so the last manifest serves again." in result.notes
+
+
+def test_gc_of_a_stopped_runs_iterations_leaves_it_able_to_end(taught, monkeypatch):
+    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.run(progress=stop_at(10 * 16), relabels=3, control=False, **QUICK)
+    nslabels.gc(2, 3, 4, manifests=True, yes=True)
+    assert nslabels.run(relabels=3, control=False, **QUICK).images == 30 and nslabels.verify().ok
+
+
 def test_test_images_steer_nothing(taught):
     shutil.copytree("nslabels.db", "other.db")
     nslabels.add(make_folder("test", dict.fromkeys(CLASSES, 8), seed=7), as_="test", store="other.db")
@@ -207,7 +259,7 @@ def test_two_stages_and_a_larger_last_one(taught):
         ("control-1", "teacher", "false", "24"),
         ("control-2", "control-1", "false", "32"),
     ]
-    assert (result.best, result.control) == ("student-2", "control-2")
+    assert (result.best, result.control, recipe("control-1", "steps")) == ("student-2", "control-2", ("14",))
     before, after = weights("student-1"), weights("student-2")
     same = {name for name in before if torch.equal(before[name], after[name])}
     assert {"stem.0.weight", "stem.2.running_mean"} <= same and "stages.2.down.0.weight" not in same

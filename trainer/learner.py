@@ -53,8 +53,9 @@ class Workshop:
 class Learner:
     """`asked` holds options of `train`. A later learner with the same `command` carries on from its checkpoint.
 
-    Given the size of the `pool`, it is to learn from a series of manifests, of which `manifest` is the first. With
-    `as_from_scratch` in `asked`, starting weights that were learnt from few labels get the defaults of random ones.
+    Given the size of the `pool`, it is to learn from a series of manifests, of which `manifest` is the first.
+    A run also asks for `corrected` images as labelled ones, for a `longer` default, and that weights which were
+    learnt from few labels get their defaults `as_from_scratch`.
     """
 
     def __init__(
@@ -74,7 +75,8 @@ class Learner:
         self.images = Images(store)
         classes = lessons.classes_for(self.images, self.source)
         check_classes(len(classes), "The model")
-        self._labeled = None if asked["pseudo_only"] else lessons.labeled(self.images, classes, asked["smoothing"])
+        labeled = lessons.labeled(self.images, classes, asked["smoothing"], corrected="corrected" in asked)
+        self._labeled = None if asked["pseudo_only"] else labeled
         ids = (part.ids if part else np.empty(0, np.int64) for part in (self._labeled, self._pseudo))
         self.survey = Survey.of(self.images, *ids)
 

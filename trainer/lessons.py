@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -13,7 +14,7 @@ from nslabels.progress import Reporter
 from nslabels.selection.checking import require_usable
 from nslabels.selection.targets import Targets, one_hot
 from nslabels.store import Store
-from nslabels.store.images import TRAINABLE, Images
+from nslabels.store.images import KNOWN, TRAINABLE, Images
 from nslabels.store.labels import translation
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest
@@ -38,11 +39,13 @@ class Lessons:
         return digest.hexdigest()
 
 
-def labeled(images: Images, classes: list[str], smoothing: float) -> Lessons | None:
-    rows = images.read(["true_label"], TRAINABLE)
+def labeled(images: Images, classes: list[str], smoothing: float, *, corrected: bool) -> Lessons | None:
+    """With `corrected`, the pool images that people have labelled count too, if there is a labelled set."""
+    rows = images.read(["true_label", "human_label"], KNOWN if corrected and images.has(TRAINABLE) else TRAINABLE)
+    label_ids = translation(pc.coalesce(rows["human_label"], rows["true_label"]).to_pylist(), classes)
+    rows, label_ids = rows.filter(label_ids >= 0), label_ids[label_ids >= 0]
     if not len(rows):
         return None
-    label_ids = translation(rows["true_label"].to_pylist(), classes)
     return Lessons(
         ids=rows["id"].to_numpy(),
         repeats=np.ones(len(rows), np.int64),

@@ -42,7 +42,7 @@ def run(result: Outcome) -> Commands:
     where = f", in {near(result.path)}" if result.path else ""
     print(
         f"Run {result.run} wrote {len(result.iterations):,} iterations in {result.seconds['total']:,.0f} s. "
-        f"The model to use is {result.best}{where}."
+        f"It ends with {result.best}{where}."
     )
     _verdict(result)
     return [["report"], ["drift"]]
@@ -98,9 +98,11 @@ def _verdict(result: Outcome) -> None:
         _scores(result)
     rivals = "its teacher and the control" if result.control else "its teacher"
     caveat = "" if result.control else " With no control, longer training may account for a gain."
+    ahead = {pair.baseline: -pair.difference for pair in result.comparisons if pair.verdict == "worse"}
+    winner = max(ahead, key=ahead.__getitem__, default="")
     meaning = {
         "better": f"{result.student} beats {rivals}.{caveat}",
-        "worse": f"The pool has made {result.student} worse.",
+        "worse": f"{result.student} is beaten by {' and '.join(ahead)}. Use {winner} instead.",
         "not proven": f"These images do not show that {result.student} beats {rivals}.",
         "not checked": "The store has no val or test images, so nothing was checked.",
     }

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import NslabelsError, listing, require
+from nslabels.errors import listing, require
 from nslabels.inline import Inline
 from nslabels.progress import Callback, Reporter
 from nslabels.relations.predicates import check_number, check_predicate
@@ -129,7 +129,7 @@ def query(
                 _check_weights(db)
         count = db.execute("SELECT sum(n) FROM histogram").fetchall()[0][0]
         if not count:
-            raise NslabelsError(_nothing_passed(db, unfiltered, predicate, source.number))
+            raise rules.NothingSelected(_nothing_passed(db, unfiltered, predicate, source.number))
 
         quota = np.rint(wanted * count).clip(1).astype(int).tolist() if balance == "auto" else balance
         execute(script.balance(quota, top_share, max_repeat))

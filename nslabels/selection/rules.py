@@ -8,6 +8,10 @@ from nslabels.relations.session import Connection, array
 _LEAST_VAL = 20  # images above a threshold, for their precision to mean anything
 
 
+class NothingSelected(NslabelsError):
+    """No pool image passes."""
+
+
 def aligned(factors: list[float], classes: str) -> str:
     """`classes` is the SQL expression for the class list."""
     return f"""\
@@ -52,7 +56,7 @@ def precise(db: Connection, source: str, predicate: str | None, target: float) -
     # One more mistake than was seen, since the threshold is picked on these same images.
     precision = np.where(counts >= _LEAST_VAL, rows["hits"].cumsum() / (counts + 1), 0)
     if precision.max() < target:
-        raise NslabelsError(
+        raise NothingSelected(
             f"No threshold can be shown to reach a precision of {target:.1%} on val, so no manifest was written. "
             f"The best is {precision.max():.1%}: lower --target-precision."
         )

@@ -24,6 +24,7 @@ GONE = "gone"  # its file has changed or is no longer there
 TO_LABEL = "split IN ('unlabeled', 'val')"
 SCORABLE = "true_label IS NOT NULL AND excluded IS NULL"
 TRAINABLE = "split = 'labeled' AND excluded IS NULL"
+KNOWN = f"({TRAINABLE}) OR (selectable AND human_label IS NOT NULL)"  # with the pool images that people have labelled
 
 # Users' metadata columns follow these.
 SCHEMA = pa.schema(

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nslabels.store import Store, tables
-from nslabels.store.images import TRAINABLE, Images
+from nslabels.store.images import KNOWN, TRAINABLE, Images
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest, Model
 
@@ -47,6 +47,11 @@ def teaching(store: Store, model: Model | None) -> list[Iteration]:
     return chain
 
 
+def parents(store: Store, model: Model | None) -> list[Model]:
+    """A model, the one whose weights it started from, and so on back."""
+    return [model, *parents(store, store.catalog.find(Model, model.parent or ""))] if model else []
+
+
 def first_iteration(store: Store, iteration: Iteration) -> Iteration:
     """Where the line of teachers behind `iteration` begins."""
     return [behind_snapshots(store, iteration), *teaching(store, teacher_of(store, iteration))][-1]
@@ -74,8 +79,8 @@ def trained_on(images: Images, models: list[Model], hashes: pa.Array) -> NDArray
     """Which of `hashes` are those of an image that `models` or their ancestors trained on."""
     store, seen = images.store, np.zeros(images.count, bool)
     family = ancestry(store, models)
-    for version in {model.images_version for model in family}:
-        seen[Images(store, version).ids(TRAINABLE)] = True
+    for version, in_run in {(model.images_version, model.run is not None) for model in family}:
+        seen[Images(store, version).ids(KNOWN if in_run else TRAINABLE)] = True
     numbers = {number for model in family for number in model.manifests}
     for borrowed in (iteration for model in family for iteration in _from_others(store, model) if iteration.snapshot):
         # A student that was never stored wrote it, having learnt from manifests of the iterations in between.

@@ -182,6 +182,7 @@ class Run(Numbered):
 
     options: dict[str, Any]
     after_iteration: int  # the store's last when it began
+    labels: str = ""  # a digest of the labelled images
     teacher: str | None = None
     plan: dict[str, Any] = field(default_factory=dict)  # what a budget in minutes has been turned into
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each finished one's model, and its gain on val
@@ -193,7 +194,7 @@ class Run(Numbered):
 
 @dataclass(frozen=True, kw_only=True)
 class Robustness(Record):
-    """One model's results under one kind of stress, on one set of images."""
+    """One model's results under one kind of stress, or one attack, on one set of images."""
 
     model: str
     digest: str
@@ -205,4 +206,5 @@ class Robustness(Record):
 
     @property
     def key(self) -> str:
-        return json.dumps([self.digest, self.data, self.suite])
+        strength = self.rows[0]["level"] if self.suite == "attack" else None
+        return json.dumps([self.digest, self.data, self.suite, strength, self.rows[0]["measure"]])

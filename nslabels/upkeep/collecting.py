@@ -16,7 +16,7 @@ from nslabels.errors import listing, require
 from nslabels.inline import Inline
 from nslabels.store import Location, Store, embeddings, model_files, tables
 from nslabels.store.images import Images
-from nslabels.store.records import Claim, Iteration, Manifest, Model, Record
+from nslabels.store.records import Claim, Iteration, Manifest, Model, Record, Run
 
 IDLE_MINUTES = 15.0
 _OURS = re.compile(r"(catalog|images|failures|(labels|embeddings)_\d+|(manifest|blobs|answers)_\w+)\.lance")
@@ -86,6 +86,8 @@ class _Survey:
     def named(self, numbers: Sequence[int], with_manifests: bool) -> Iterator[_Item]:
         store = self.store
         trained_on = {number for model in store.catalog.all(Model) for number in model.manifests}
+        in_training = any(name.startswith("checkpoints/") for name in self._folders)
+        in_training |= any(not run.verdict for run in store.catalog.all(Run)[-1:])
         for iteration in [store.iteration(number) for number in dict.fromkeys(numbers)]:
             users = [manifest for manifest in store.kept_manifests() if manifest.iteration == iteration.number]
             if users and not with_manifests:
@@ -95,8 +97,8 @@ class _Survey:
                 )
                 continue
             for manifest in users:
-                # `eval` leaves out what a model has trained on, so it needs the ids.
-                ids = manifest.number in trained_on
+                # `eval` leaves out what a model has trained on, or is training on, so it needs the ids.
+                ids = manifest.number in trained_on or in_training
                 what = f"manifest {manifest.number}" + ", but for its ids" * ids
                 yield self._take(what, [f"{manifest.table}.lance"] * (not ids), manifest, has_ids=ids)
             yield self._take(f"iteration {iteration.number}", _tables_of(iteration), iteration)

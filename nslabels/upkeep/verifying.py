@@ -143,6 +143,8 @@ class _Audit:
     def _model(self, store: Store, model: Model) -> Problems:
         folder = store.model_folder(model.name)
         yield from (f"{folder}/{name} is missing or has changed" for name in model_files.damaged(folder, model))
+        lost = (number for number in model.manifests if not store.catalog.get(Manifest, number).has_ids)
+        yield from (f"the ids of manifest {number}, which it trained on, have been removed" for number in lost)
 
     def _image_files(self, store: Store) -> Problems:
         images = Images(store)

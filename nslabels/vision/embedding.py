@@ -55,7 +55,7 @@ def usual_distance(labeled: Tensor) -> float | None:
 class Embedder:
     """Compares each labelled batch with the labelled and held-out images, whose features it holds.
 
-    Unless it is to `keep` the features, it only measures distances.
+    The features go into the store only if it is to `keep` them.
     """
 
     def __init__(self, images: Images, predictor: Predictor, reporter: Reporter, *, keep: bool) -> None:
@@ -70,7 +70,7 @@ class Embedder:
         middles = [p.middle for p in self._describe(images, predictor, ids, "labelled", reporter)]
         self._distance = Distance(torch.cat(middles)) if middles else None
         self.usual_distance = usual_distance(torch.cat(middles)) if middles else None
-        ids = images.ids("split IN ('val', 'test')") if keep else ids[:0]
+        ids = images.ids("split IN ('val', 'test')")
         if held_out := self._describe(images, predictor, ids, "held-out", reporter):
             self._held_features = torch.cat([p.features for p in held_out])
             self._held_patterns = torch.cat([p.patterns for p in held_out])

@@ -11,7 +11,7 @@ from nslabels.store.tables import Ids
 from nslabels.vision.hardware import send
 from nslabels.vision.loading import Batch, Loader
 
-HELD_BYTES = 3 << 30  # on a GPU, a quarter of its memory
+HELD_BYTES = 3 << 30  # on a GPU, a quarter of its free memory
 
 
 class Held:
@@ -61,7 +61,7 @@ class Holder:
         held = self._sets.pop(geometry, None)
         self._sets = dict(list(self._sets.items())[-1:])
         if held is None or not np.isin(ids, held.ids).all():
-            room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else HELD_BYTES
+            room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else HELD_BYTES
             most = (room - sum(other.nbytes for other in self._sets.values())) // (3 * math.prod(view.size))
             if len(ids) > most:
                 return None

@@ -12,6 +12,7 @@ from nslabels.store import Store
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Run
 from nslabels.trainer import saving
+from nslabels.trainer.checkpoints import key_of
 from nslabels.trainer.rounds.settings import Settings
 from nslabels.vision import models
 
@@ -32,6 +33,11 @@ def begin(store: Store, settings: Settings, identity: dict[str, Any], reporter: 
     if settings["name"] is not None:
         saving.check_name(store, settings["name"], job_of(stopped.number if stopped else 0))
     if stopped:
+        require(
+            stopped.labels == _labels_digest(store),
+            f"Run {stopped.number} was stopped, and the labelled images have changed since, so its models could not be "
+            "compared fairly. Pass --restart.",
+        )
         reporter.note(f"Resuming run {stopped.number}. To start afresh, pass --restart.")
         return stopped
 
@@ -64,7 +70,12 @@ def begin(store: Store, settings: Settings, identity: dict[str, Any], reporter: 
             )
     store.upgrade()
     run = Run(number=0, options=identity, after_iteration=catalog.next_number(Iteration) - 1, teacher=teacher)
-    return catalog.put(lambda: replace(run, number=catalog.next_number(Run)))
+    return catalog.put(lambda: replace(run, number=catalog.next_number(Run), labels=_labels_digest(store)))
+
+
+def _labels_digest(store: Store) -> str:
+    rows = Images(store).read(["true_label", "human_label"], f"({TRAINABLE}) OR human_label IS NOT NULL")
+    return key_of(rows.to_pydict())
 
 
 def _teacher(store: Store, settings: Settings) -> str | None:

@@ -36,11 +36,14 @@ class Relabeller:
             self._compile = worth_compiling(self._shop.device, flops * images, training=False)
 
     def label(
-        self, teacher: Classifier, snapshot: int | None = None, *, newest: bool = False, distances: bool = False
+        self, teacher: Classifier, snapshot: int | None = None, *, newest: bool = False, features: bool = False
     ) -> Iteration:
-        """With `newest`, an earlier iteration serves only if it is the store's last."""
+        """With `newest`, an earlier iteration serves only if it is the store's last.
+
+        The teacher's `features` give each image's distance, and find the near-copies of held-out images.
+        """
         shop, started = self._shop, time.perf_counter()
-        iteration = shop.lead(lambda: self._labelled(teacher, newest, distances))
+        iteration = shop.lead(lambda: self._labelled(teacher, newest, features))
         if iteration is None:
             predictor = Predictor(
                 teacher,
@@ -48,7 +51,7 @@ class Relabeller:
                 self._precision,
                 self._reporter,
                 compile=self._compile,
-                features=distances,
+                features=features,
                 holder=shop.holder,
             )
             iteration = Labelling(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run()
@@ -88,12 +91,14 @@ class Relabeller:
             self._told.add(gist)
         self._shop.reporter(event)
 
-    def _labelled(self, teacher: Classifier, newest: bool, distances: bool) -> Iteration | None:
+    def _labelled(self, teacher: Classifier, newest: bool, features: bool) -> Iteration | None:
         store = self._shop.store
         complete, version = store.complete_iterations(), Images(store).table.version
+        distances = features and bool(Images(store).class_counts())
         for iteration in reversed(complete[-1:] if newest else complete):
             ours = iteration.number > self._after
             current = iteration.number == self._after and iteration.images_version == version and iteration.top_k > 1
+            current &= iteration.embeddings or iteration.distances or not features
             if iteration.teacher_digest == teacher.digest and iteration.distances >= distances and (ours or current):
                 return iteration
         return None

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,9 @@ from nslabels.trainer.meter import tensorboard_writer
 from nslabels.trainer.recipe import check_ranges
 from nslabels.trainer.rounds.beginning import begin, job_of
 from nslabels.trainer.rounds.course import Course
+from nslabels.trainer.rounds.relabelling import Relabeller
 from nslabels.trainer.rounds.settings import PAPER, Settings
+from nslabels.trainer.rounds.stages import Stages
 from nslabels.trainer.rounds.verdict import judge
 from nslabels.trainer.training import INCIDENTAL
 from nslabels.vision import models
@@ -36,7 +39,7 @@ from nslabels.vision.scoring import Score
 class Outcome(Inline):
     run: int
     verdict: Literal["better", "worse", "not proven", "not checked"]  # the student, against the teacher and control
-    best: str  # the model to use: the student, unless val says that it is worse than the teacher
+    best: str  # the student, unless val says that it is worse than the teacher
     path: str | None  # None for a teacher from outside the store
     teacher: str
     student: str
@@ -147,8 +150,7 @@ def run(
     lists: dict[str, Any] = {"student": [student] if isinstance(student, str) else student}
     lists |= {"ratio": [ratio] if isinstance(ratio, int | float) else ratio}
     given = {option: value for option, value in (options | lists).items() if value is not None and value != []}
-    defaults = {option: value for option, value in PAPER.items() if option != "rounds" or not any(lists.values())}
-    settings = Settings(defaults | given if paper else given)
+    settings = Settings(PAPER | given if paper else given)
     _check(settings)
     identity = json.loads(json.dumps({key: value for key, value in given.items() if key not in INCIDENTAL}))
     opened, reporter = Store.open(store), Reporter(progress)
@@ -159,17 +161,17 @@ def run(
         pick_precision(precision, shop.device)
         record = shop.lead(lambda: begin(opened, settings, identity, reporter))
         shop = replace(shop, holder=Holder(Images(opened).ids(f"{TO_LABEL} OR ({TRAINABLE})")))
-        course = Course(shop, record, settings, started)
-        first, judged, controlled, best = course.teach()
+        stages = Stages(shop, record, os.fspath(tensorboard) if tensorboard else None)
+        relabeller = Relabeller(shop, record.after_iteration, precision, compile)
+        first, judged, controlled, best = Course(stages, relabeller, settings, started).teach()
         verdict = shop.lead(lambda: judge(shop, first, judged, controlled, precision))
         if name is not None:
             best = shop.lead(lambda: _named(shop, best, name, record.number))
         # `query` and `sql` go by the newest iteration, which must not be a half-trained or a rejected student's.
-        course.relabeller.label(models.load(opened, best), newest=True)
-        ended = replace(course.record, student=judged, control=controlled, best=best, verdict=verdict.word)
-        shop.lead(lambda: opened.catalog.put(lambda: ended))
+        relabeller.label(models.load(opened, best), newest=True)
+        stages.update(student=judged, control=controlled, best=best, verdict=verdict.word)
 
-    seconds = {stage: course.seconds[stage] for stage in ("teacher", "student", "control")}
+    seconds = {stage: stages.seconds[stage] for stage in ("teacher", "student", "control")}
     return Outcome(
         run=record.number,
         verdict=verdict.word,
@@ -183,7 +185,7 @@ def run(
         models=verdict.scores,
         comparisons=verdict.comparisons,
         iterations=[each.number for each in opened.complete_iterations() if each.number > record.after_iteration],
-        seconds=seconds | {"relabelling": course.relabeller.seconds, "total": time.monotonic() - started},
+        seconds=seconds | {"relabelling": relabeller.seconds, "total": time.monotonic() - started},
         notes=reporter.notes,
     )
 

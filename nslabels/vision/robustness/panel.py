@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nslabels.errors import listing
+import torch
+
+from nslabels.errors import NslabelsError, listing
 from nslabels.pixels.corruptions import ALEXNET_ERRORS
 from nslabels.progress import Reporter
 from nslabels.store import Store, lineage
@@ -65,8 +67,14 @@ class Panel:
     def attack(self, exam: Exam, count: int, strengths: list[float], steps: int, seed: int) -> None:
         """Attack the first `count` models."""
         for place, predictor in enumerate(self.predictors[:count]):
-            rows = measures.attack(exam, predictor, strengths, steps, seed, self._reporter)
-            self._keep(place, "attack", len(exam.ids), None, rows)
+            try:
+                rows = measures.attack(exam, predictor, strengths, steps, seed, self._reporter)
+            except torch.OutOfMemoryError:
+                raise NslabelsError(
+                    f"The attack ran out of memory. Lower --batch-size from {predictor.batch_size}."
+                ) from None
+            for row in rows:
+                self._keep(place, "attack", len(exam.ids), None, [row])
 
     def with_figures(self, score: Score) -> Score:
         rows = [row for result in self.results if result.model == score.name for row in result.rows]

@@ -15,8 +15,9 @@ demo: install
 	@PATH="$(abspath $(BIN)):$$PATH" nslabels demo --store demo.db
 	@echo "To run those, first: source $(BIN)/activate"
 
+# Threads that spin while they wait would make two processes on two cores crawl.
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # mypy can't follow the mapping of trainer/ and cli/ into the package, so it checks a tree of links.
 lint: install
@@ -29,8 +30,16 @@ lint: install
 		-p nslabels -p benchmarks
 
 # Checks the GPU path against the CPU's, then measures it: make gpu PHOTOS=a/folder/of/jpegs
+# With CIFAR=a/folder (of train/ and test/) and EUROSAT=a/folder, it also measures `run` on those.
 gpu: install
 	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'no GPU found'"
 	$(BIN)/pytest tests/test_gpu.py
 	$(BIN)/python -m benchmarks.agreement "$(PHOTOS)"
 	$(BIN)/python -m benchmarks.infer_speed "$(PHOTOS)"
+ifdef CIFAR
+	for labels in 400 25; do $(BIN)/python -m benchmarks.accuracy "$(CIFAR)/train" --test-data "$(CIFAR)/test" \
+		--labels $$labels --pool 5000 --model nsnet64 || exit; done
+endif
+ifdef EUROSAT
+	$(BIN)/python -m benchmarks.accuracy "$(EUROSAT)" --labels 4 --pool 3000
+endif

@@ -12,6 +12,7 @@ from PIL import Image
 
 import nslabels
 from benchmarks.common import add_digits, empty_folder, in_processes, print_table
+from nslabels.trainer.training import Trained
 
 _DIGITS: dict[str, Any] = {"hflip": 0.0, "color": False}
 # What the paper found, and the two models that it says should be better and worse.
@@ -44,7 +45,7 @@ def label_with_noise(teacher: str) -> None:
     paths = nslabels.sql("SELECT path FROM latest")["path"]
     network = timm.create_model(f"local-dir:{teacher}", pretrained=True, drop_rate=0.2, drop_path_rate=0.1).train()
     noise = Noise(min_crop=1, shift=0.125, vflip=0, ops=2, magnitude=10, cutout=0.5, **_DIGITS)
-    pixels = torch.from_numpy(np.stack([Image.open(path).convert("RGB") for path in paths.to_pylist()]))
+    pixels = torch.from_numpy(np.array([Image.open(path).convert("RGB") for path in paths.to_pylist()]))
     for module in network.modules():
         module.training &= not isinstance(module, torch.nn.BatchNorm2d)
     with torch.no_grad():
@@ -59,15 +60,19 @@ def label_with_noise(teacher: str) -> None:
 def one_seed(steps: int, seed: int) -> dict[str, Any]:
     teacher: dict[str, Any] = {"steps": 200, "batch_size": 32, "seed": seed, **_DIGITS}
 
+    def train(name: str, manifest: str | None = None, **changes: Any) -> Trained:
+        options: dict[str, Any] = {"model": "nsnet16", **teacher, **changes}
+        return nslabels.train(manifest, name=name, **options)
+
     def student(name: str, where: str | None = "conf > 0.3", balance: int | None = 130_000, **changes: Any) -> None:
         nslabels.query(where, balance=balance)
-        recipe = teacher | {"model": "nsnet16", "steps": steps, "batch_size": 64, "lr": 4e-3, "ratio": 7}
-        nslabels.train("manifest.lance", name=name, **recipe | changes)
+        recipe: dict[str, Any] = {"steps": steps, "batch_size": 64, "lr": 4e-3, "ratio": 7, **changes}
+        train(name, "manifest.lance", **recipe)
 
     with empty_folder():
         add_digits(seed)
-        first = nslabels.train(name="teacher", model="nsnet16", **teacher)
-        nslabels.train(name="control", model="nsnet16", **teacher | {"steps": steps, "batch_size": 64})
+        first = train("teacher")
+        train("control", steps=steps, batch_size=64)
         nslabels.train(name="rival", model="resnet18.a1_in1k", seed=seed, **_DIGITS)
         nslabels.infer(teacher="teacher")
         student("student")
@@ -77,13 +82,13 @@ def one_seed(steps: int, seed: int) -> dict[str, Any]:
         student("unbalanced", balance=None)
         student("ratio-1", ratio=1)
         student("first-stage", pseudo_only=True)
-        nslabels.train(name="two-stage", init="first-stage", **teacher | {"steps": steps // 5, "lr": 4e-4})
+        train("two-stage", init="first-stage", steps=steps // 5, lr=4e-4)
         student("warm", init="teacher")
         student("larger-student", model="nsnet32")
         student("small-pool", where="conf > 0.3 AND hash(id) % 8 = 0")
         label_with_noise(first.path)
         student("noised-teacher")
-        nslabels.infer(teacher=nslabels.train(model="nsnet32", **teacher).name)
+        nslabels.infer(teacher=train("large", model="nsnet32").name)
         student("larger-teacher")
         for before, name in (("student", "round-2"), ("round-2", "round-3")):
             nslabels.infer(teacher=before)

@@ -1,5 +1,6 @@
 """Selection rules against each other, on the demo's digits with an even pool and a 20:1 one. Scored on val."""
 
+import shutil
 from functools import partial
 from itertools import product
 from statistics import mean
@@ -17,7 +18,7 @@ RULES: dict[str, dict[str, Any]] = {
     "adaptive thresholds alone": _BARE | {"adaptive": True},
     "a precision of 0.9 alone": _BARE | {"target_precision": 0.9},
     "confidence weights alone": _BARE | {"weight": "conf"},
-    "agreement alone": _BARE | {"where": "coalesce(label = prev_label, conf > 0.3)"},
+    "agreement alone": _BARE | {"where": "label = prev_label"},
     "a growing top share of each class's estimated share": {"align": "none"},
     "the same, aligned to those shares (the default)": {},
     "the same, aligned to equal shares": {"align": "equal"},
@@ -29,9 +30,10 @@ def one_pool(steps: int, seed: int, tail: float) -> list[float]:
     with empty_folder():
         add_digits(seed, tail)
         teacher = nslabels.train(model="nsnet16", steps=200, batch_size=32, hflip=0, color=False, seed=seed)
-        for options in RULES.values():
-            outcome = nslabels.run(teacher=teacher.name, steps=steps, relabels=4, control=False, seed=seed, **options)
-            found.append(nslabels.eval(outcome.student, split="val").models[0].accuracy)
+        for number, options in enumerate(RULES.values()):
+            store = shutil.copytree("nslabels.db", f"{number}.db")  # so that none sees another's labels
+            outcome = nslabels.run(steps=steps, relabels=4, control=False, seed=seed, store=store, **options)
+            found.append(nslabels.eval(outcome.student, split="val", store=store).models[0].accuracy)
     return [teacher.val_accuracy or 0, *found]
 
 

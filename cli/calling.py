@@ -4,8 +4,6 @@ import os
 from inspect import signature
 from typing import Any
 
-import typer
-
 import nslabels
 
 
@@ -14,9 +12,9 @@ def call(command: str, arguments: dict[str, Any], *positional: Any) -> Any:
     from nslabels.cli.bars import Bars
 
     options = dict(arguments)
-    as_json, quiet = options.pop("json"), follows()
-    if quiet and "devices" not in options:  # it is not a command that ranks share
-        raise typer.Exit
+    as_json = options.pop("json")
+    # Where torchrun's ranks share a job, the first speaks for all.
+    quiet = options.get("devices", 1) is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
     with Bars() as bars:
         function = getattr(nslabels, command)
         reporting = {"progress": bars} if "progress" in signature(function).parameters and not quiet else {}
@@ -24,8 +22,3 @@ def call(command: str, arguments: dict[str, Any], *positional: Any) -> Any:
     if not quiet:
         render.show(command, result, as_json=as_json, store=options["store"])
     return result
-
-
-def follows() -> bool:
-    """Whether torchrun started this process, as a rank other than the one that speaks for all."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"

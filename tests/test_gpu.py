@@ -58,3 +58,18 @@ def test_a_student_learns(taught, monkeypatch, options):
     nslabels.query()
     result = nslabels.train("manifest.lance", steps=60, batch_size=16, **options)
     assert result.device == str(DEVICE) and result.val_accuracy > 0.9
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"devices": 2}])
+def test_a_run_keeps_its_accuracy(taught, options):
+    if options.get("devices", 1) > max(1, torch.cuda.device_count()):
+        pytest.skip("needs two GPUs")
+    result = nslabels.run(steps=60, batch_size=16, relabels=3, **options)
+    assert [score.accuracy > 0.9 for score in result.models] == [True] * 3 and nslabels.verify().ok
+
+
+def test_robustness_is_the_same_as_on_the_cpu(taught):
+    stress = {"corruptions": True, "perturbations": True, "attack": True, "limit": 10, "precision": "fp32"}
+    on_cpu, on_gpu = (nslabels.eval(device=device, **stress).robustness for device in ("cpu", None))
+    rates = [name not in ("ce", "fr", "mce", "mfr") for name in on_cpu["measure"].to_pylist()]
+    assert np.abs(on_cpu["value"].to_numpy() - on_gpu["value"].to_numpy())[rates].mean() < 0.01

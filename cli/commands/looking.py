@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 import nslabels
-from nslabels.cli.calling import call, follows
+from nslabels.cli.calling import call
 from nslabels.cli.options import Iteration, Json, Store, option
 
 app = typer.Typer()
@@ -30,8 +30,6 @@ def sql(
     """
     from nslabels.cli import formats
 
-    if follows():
-        return
     formats.write(nslabels.sql(query, manifest=manifest, store=store), "object" if json else format)
 
 

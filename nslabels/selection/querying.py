@@ -87,8 +87,8 @@ def query(
         progress: Called with each `Notice`.
     """
     check_options(balance, max_repeat, align, top_share, target_precision)
-    used = {"align": align, "top_share": top_share, "adaptive": adaptive, "target_precision": target_precision}
-    used |= {"in_domain": in_domain, "weight": weight}
+    used: dict[str, object] = {"in_domain": in_domain, "align": align, "adaptive": adaptive}
+    used |= {"target_precision": target_precision, "weight": weight, "top_share": top_share}
     opened, reporter, dry_run = Store.open(store), Reporter(progress), dry_run or explain
     source, images = opened.iteration(iteration), Images(opened)
     classes = opened.classes(source.classes)

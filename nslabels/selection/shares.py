@@ -43,7 +43,7 @@ class Sample:
     def mass(self, factors: Shares) -> Shares:
         """Each class's share, once every image's probabilities are multiplied by `factors` and sum to 1 again."""
         scaled = self._probs * factors[self._ids]
-        scaled /= scaled.sum(1, keepdims=True)
+        scaled *= 1 / np.einsum("ij->i", scaled)[:, None]
         return np.bincount(self._ids.ravel(), scaled.ravel(), self._classes) / len(scaled)
 
     def factors(self, shares: Shares) -> list[float]:

@@ -104,6 +104,10 @@ class Images:
 
     def class_counts(self) -> Counter[str]:
         """How many labelled images each class has to train on."""
+        return self._class_counts
+
+    @cached_property
+    def _class_counts(self) -> Counter[str]:
         counts = pc.value_counts(self.read(["true_label"], TRAINABLE)["true_label"]).to_pylist()
         return Counter({row["values"]: row["counts"] for row in counts})
 

@@ -12,6 +12,7 @@ from nslabels.vision.hardware import send
 from nslabels.vision.loading import Batch, Loader
 
 HELD_BYTES = 3 << 30  # on a GPU, a quarter of its free memory
+_MOST_EXPECTED = 1 << 24  # images: more would never fit
 
 
 class Held:
@@ -51,7 +52,7 @@ class Holder:
     """
 
     def __init__(self, expected: Ids | None = None) -> None:
-        self._expected = np.empty(0, np.int64) if expected is None else expected
+        self._expected = np.empty(0, np.int64) if expected is None or len(expected) > _MOST_EXPECTED else expected
         self._sets: dict[object, Held] = {}
 
     def hold(self, loader: Loader, ids: Ids) -> Held | None:

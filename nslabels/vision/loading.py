@@ -142,8 +142,15 @@ def workers() -> int:
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
     """`map_ahead` for torch code: the threads divide the cores between them instead of each taking all."""
     before, count = torch.get_num_threads(), workers()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def begin() -> None:
+        torch.set_num_threads(before // count)
+        if gpu is not None:  # a new thread is on the first GPU, whichever its rank has
+            torch.cuda.set_device(gpu)
+
     try:
-        yield from map_ahead(function, items, count, lambda: torch.set_num_threads(before // count))
+        yield from map_ahead(function, items, count, begin)
     finally:
         torch.set_num_threads(before)  # new threads inherit the last count set by any
 

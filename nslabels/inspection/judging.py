@@ -26,19 +26,15 @@ class Verdict:
 
 
 def verdict(images: Images) -> Verdict | None:
-    """The last run's, if the default model is its best. Else that model against the first of its teachers.
+    """The newest model against the first of its teachers or, if a run made it, that run's verdict.
 
     It is on test if all were scored there, else on val.
     """
     store, catalog = images.store, images.store.catalog
-    model, controls = store.promoted_model(), list[Model]()
-    run = next((run for run in reversed(catalog.all(Run)) if run.verdict), None)
+    model, controls = next(reversed(catalog.all(Model)), None), list[Model]()
     teachers = lineage.teaching(store, model)
-    if run and (model is None or model.name == run.best):
-        model, controls = (
-            catalog.get(Model, run.student or ""),
-            [catalog.get(Model, run.control)] if run.control else [],
-        )
+    if model and (run := catalog.find(Run, model.run or 0)) and run.student:
+        model, controls = catalog.get(Model, run.student), [catalog.get(Model, run.control)] if run.control else []
         teachers = lineage.teaching(store, model)
         teachers = [each for each in teachers if each.number >= run.after_iteration] or teachers
     for teacher, split in product(reversed(teachers), ("test", "val")):

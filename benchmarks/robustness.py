@@ -11,7 +11,7 @@ from benchmarks.common import empty_folder, photos_in
 MODELS = ["efficientnet_b0.ra_in1k", "tf_efficientnet_b0.ns_jft_in1k"]
 
 
-def main(photos: Path, images: int = 100, sequences: int = 20) -> None:
+def main(photos: Path, images: int = 60, sequences: int = 12) -> None:
     files = photos_in(photos)
     with empty_folder():
         for file in files:

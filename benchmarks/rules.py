@@ -12,11 +12,17 @@ import nslabels
 from benchmarks.common import add_digits, empty_folder, in_processes, print_table
 
 _BARE = {"align": "none", "balance": "none"}
+_PRECISE = """conf >= (
+    SELECT min(conf) FROM (
+        SELECT conf, count(*) OVER above AS n, count_if(label = true_label) OVER above AS hits
+        FROM latest WHERE split = 'val' WINDOW above AS (ORDER BY conf DESC)
+    ) WHERE n >= 20 AND hits / (n + 1) >= 0.9
+)"""
 RULES: dict[str, dict[str, Any]] = {
     "`conf > 0.3` alone": _BARE | {"where": "conf > 0.3"},
     "`conf > 0.3`, equal classes (the paper's)": _BARE | {"where": "conf > 0.3", "balance": 130_000},
     "adaptive thresholds alone": _BARE | {"adaptive": True},
-    "a precision of 0.9 alone": _BARE | {"target_precision": 0.9},
+    "a precision of 0.9 alone": _BARE | {"where": _PRECISE},
     "confidence weights alone": _BARE | {"weight": "conf"},
     "agreement alone": _BARE | {"where": "label = prev_label"},
     "a growing top share of each class's estimated share": {"align": "none"},

@@ -42,5 +42,4 @@ Devices = Annotated[
 Seed = Annotated[int, option(help="Default: 0.")]
 TopShare = Annotated[float | None, rule(help="Keep this share of each class, the most confident first.")]
 Adaptive = Annotated[bool, rule("--adaptive", help="A threshold for each class, lower for the hard ones.")]
-TargetPrecision = Annotated[float | None, rule(help="Use the lowest threshold that has this precision on val.")]
 Weight = Annotated[str | None, rule(help="How much each image counts in the loss, such as conf.", metavar="SQL")]

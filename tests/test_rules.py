@@ -1,5 +1,6 @@
 import shlex
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,10 +113,9 @@ def test_adaptive_thresholds_are_lower_for_a_class_with_less_mass():
 def test_a_target_precision_holds_on_the_pool():
     truth = biased_teacher([200] * 5, val=100)
     assert nslabels.query().images == 1000 and accuracy(truth) < 0.9
-    assert 500 < nslabels.query(target_precision=0.95).images < 900
+    documented = (Path(__file__).parents[1] / "docs/selection.md").read_text().split("```sql")[1].split("```")[0]
+    assert 500 < nslabels.query(documented.replace("0.9", "0.95")).images < 900
     assert accuracy(truth) == pytest.approx(0.95, abs=0.02)
-    with pytest.raises(NslabelsError, match="No threshold can be shown"):
-        nslabels.query(target_precision=1)
 
 
 def test_weights_reach_the_manifest():
@@ -126,7 +126,7 @@ def test_weights_reach_the_manifest():
 
 def test_explain_prints_the_sql_that_selects_and_the_redo_command_gives_the_same_rows(monkeypatch, capsys):
     biased_teacher([40] * 5, val=20)
-    options = {"balance": "auto", "align": "auto", "top_share": 0.5, "adaptive": True, "target_precision": 0.8}
+    options = {"balance": "auto", "align": "auto", "top_share": 0.5, "adaptive": True}
     made = nslabels.query("conf > 0.3", weight="conf", **options)
     redo = shlex.split(manifests.redo_command(manifests.identify(Store(), "manifest.lance")))
     before = snapshot()
@@ -145,7 +145,6 @@ def test_explain_prints_the_sql_that_selects_and_the_redo_command_gives_the_same
         ({"align": "labeled"}, "needs labelled images"),
         ({"top_share": 30}, "at most 1"),
         ({"top_share": 0.5, "balance": 10}, "Leave out --top-share"),
-        ({"target_precision": 0.9}, "needs 20 val images"),
         ({"weight": "conf - 0.8"}, "negative, null or not finite for 5 images"),
         ({"weight": "prev_conf"}, "negative, null or not finite for 15 images"),
         ({"weight": "0"}, "0 for every image"),

@@ -15,7 +15,6 @@ from nslabels.cli.options import (
     Precision,
     Seed,
     Store,
-    TargetPrecision,
     TopShare,
     Weight,
     number_or_word,
@@ -91,7 +90,6 @@ def run(
     ] = None,
     top_share: TopShare = None,
     adaptive: Adaptive = False,
-    target_precision: TargetPrecision = None,
     weight: Weight = None,
     ratio: Annotated[
         list[float] | None, _learning(help="Pseudo-labelled images for each labelled one; repeat for each round.")

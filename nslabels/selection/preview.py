@@ -1,16 +1,18 @@
-"""How precise a selection would be, by the val images that pass the same tests: the relation `_val`."""
+"""How precise a selection would be, going by the val images that pass the same tests."""
 
 import numpy as np
 import pyarrow as pa
 
 from nslabels.comparison import proportion
 from nslabels.relations.session import Connection, array
+from nslabels.store.images import SCORABLE, Images
 
 THRESHOLDS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-def with_precision(db: Connection, source: str, summary: pa.Table, predicate: str | None) -> pa.Table:
+def with_precision(db: Connection, images: Images, source: str, summary: pa.Table, predicate: str | None) -> pa.Table:
     """The per-class `summary` of the selection that `db` has just made, with each class's precision on val."""
+    db.register("_val", images.read(["true_label"], f"split = 'val' AND {SCORABLE}"))
     # A class that is cut to its most confident images is judged on val images at least as confident.
     found = db.sql(f"""
         WITH floors AS (
@@ -26,7 +28,7 @@ def with_precision(db: Connection, source: str, summary: pa.Table, predicate: st
 
 
 def by_threshold(db: Connection, source: str, pool_size: int) -> pa.Table:
-    """What `conf > threshold` alone would keep of the pool, and its precision."""
+    """What `conf > threshold` alone would keep of the pool, and its precision. Call after `with_precision`."""
     # Stored confidences are float32, as a threshold typed in a predicate becomes.
     passed = f"len([t FOR t IN {array(THRESHOLDS)}::FLOAT[] IF conf > t])"
     pool = db.sql(f"SELECT {passed} AS k, count(*) AS n FROM {source} ANTI JOIN unselectable USING (id) GROUP BY 1")

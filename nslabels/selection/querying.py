@@ -19,7 +19,7 @@ from nslabels.selection.domain import find_foreign
 from nslabels.selection.pool import Pool, define_pool
 from nslabels.selection.shares import Prior
 from nslabels.store import Location, Store, manifests, tables
-from nslabels.store.images import SCORABLE, Images
+from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 
 _MOST_SAMPLES = 10**12
@@ -55,7 +55,6 @@ def query(
     in_domain: bool = False,
     top_share: float | None = None,
     adaptive: bool = False,
-    target_precision: float | None = None,
     weight: str | None = None,
     iteration: int | None = None,
     out: Location | None = manifests.DEFAULT_PATH,
@@ -77,7 +76,6 @@ def query(
             before all else. It goes by the newest `distance` up to this iteration.
         top_share: Keep this share of each class, the most confident first.
         adaptive: Give each class a threshold of its own, lower for those that the teacher finds hard.
-        target_precision: Use the lowest threshold that has this precision on val.
         weight: A SQL expression, such as `conf`, for how much each image counts in the loss. Default: 1.
         iteration: Which labels to select from. Default: the newest complete iteration.
         out: Where to write a copy of the manifest. With None it is only in the store.
@@ -86,9 +84,9 @@ def query(
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
         progress: Called with each `Notice`.
     """
-    check_options(balance, max_repeat, align, top_share, target_precision)
+    check_options(balance, max_repeat, align, top_share)
     used: dict[str, object] = {"in_domain": in_domain, "align": align, "adaptive": adaptive}
-    used |= {"target_precision": target_precision, "weight": weight, "top_share": top_share}
+    used |= {"weight": weight, "top_share": top_share}
     opened, reporter, dry_run = Store.open(store), Reporter(progress), dry_run or explain
     source, images = opened.iteration(iteration), Images(opened)
     classes = opened.classes(source.classes)
@@ -99,8 +97,6 @@ def query(
         views, relation = Views(db, images, f"{predicate or ''}\n{weight or ''}", selecting=True), "pool"
         sql, foreign = find_foreign(views, source, reporter) if in_domain else ("", None)
         pool = define_pool(views, images, source, foreign, reporter)
-        if dry_run or target_precision:
-            db.register("_val", images.read(["true_label"], f"split = 'val' AND {SCORABLE}"))
         predicted, wanted = _shares(db, images, source, pool, align) if balance or align else (np.empty(0),) * 2
         factors = shares.Sample(pool.labels.table, pool.unselectable, len(classes)).factors(wanted) if align else None
 
@@ -121,9 +117,6 @@ def query(
             if adaptive:
                 execute(rules.adaptive(relation))
                 relation = "adapted"
-            if target_precision:
-                execute(rules.precise(db, relation, predicate, target_precision))
-                relation = "precise"
             execute(script.candidates(relation, predicate, weight, source.images, images.count))
             if weight is not None:
                 _check_weights(db)
@@ -147,7 +140,7 @@ def query(
 
         manifest, thresholds = None, None
         if dry_run:
-            table = preview.with_precision(db, relation, table, predicate)
+            table = preview.with_precision(db, images, relation, table, predicate)
             thresholds = preview.by_threshold(db, unfiltered, pool.size)
         else:
             rows = db.sql(f"""
@@ -187,17 +180,14 @@ def query(
     )
 
 
-def check_options(
-    balance: object, max_repeat: object, align: object, top_share: float | None, target_precision: float | None
-) -> None:
+def check_options(balance: object, max_repeat: object, align: object, top_share: float | None) -> None:
     require(
         balance in (None, "auto") or (isinstance(balance, int) and 0 < balance <= _MOST_SAMPLES),
         f"--balance must be `auto` or a whole number from 1 to {_MOST_SAMPLES:,}, not {balance}.",
     )
     require(max_repeat is None or (isinstance(max_repeat, int) and max_repeat > 0), "--max-repeat must be 1 or more.")
     require(align in (None, *get_args(Prior)), f"--align must be one of {listing(get_args(Prior))}, not {align}.")
-    for name, value in (("--top-share", top_share), ("--target-precision", target_precision)):
-        require(value is None or 0 < value <= 1, f"{name} must be above 0 and at most 1, not {value}.")
+    require(top_share is None or 0 < top_share <= 1, f"--top-share must be above 0 and at most 1, not {top_share}.")
     require(
         top_share is None or not isinstance(balance, int),
         "--balance N already says how many of each class to keep. Leave out --top-share, or use --balance auto.",

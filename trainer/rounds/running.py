@@ -73,7 +73,6 @@ def run(
     in_domain: bool | None = None,
     top_share: float | None = None,
     adaptive: bool = False,
-    target_precision: float | None = None,
     weight: str | None = None,
     ratio: float | Sequence[float] | None = None,
     hard: bool = False,
@@ -121,7 +120,6 @@ def run(
         in_domain: As for `query`, by the first teacher's distances. Default: if there are labelled images.
         top_share: As for `query`. Default: with `auto` balance, growing from half to nearly all.
         adaptive: As for `query`.
-        target_precision: As for `query`.
         weight: As for `query`.
         ratio: Pseudo-labelled images for each labelled one in a batch: one value, or one for each round.
         hard: Learn the teacher's top class instead of its probabilities.
@@ -203,7 +201,7 @@ def _check(settings: Settings) -> None:
     for ratio in settings["ratio"] or [1]:
         check_ranges(settings.options | {"ratio": ratio})
     selection = settings.selection(0) | {"top_share": settings["top_share"]}
-    check_options(selection["balance"], None, selection["align"], selection["top_share"], settings["target_precision"])
+    check_options(selection["balance"], None, selection["align"], selection["top_share"])
     if settings["tensorboard"] is not None:
         tensorboard_writer()
 

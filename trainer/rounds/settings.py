@@ -83,7 +83,7 @@ class Settings:
             "balance": None if balance == "none" else balance,
             "align": None if align == "none" else align,
             "top_share": self["top_share"] or (growing if balance == "auto" else None),
-            **{name: self[name] for name in ("adaptive", "target_precision", "weight")},
+            **{name: self[name] for name in ("adaptive", "weight")},
         }
 
     def _shared(self) -> dict[str, Any]:

@@ -98,6 +98,21 @@ def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
     assert recipe("student-2", "temperature") == ("1.0",) and result.control is None
 
 
+def test_more_relabellings_and_rounds_compile_nothing_more(taught, monkeypatch):
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(settings, "FADED", -1)
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda network, **options: compile(network, backend=counting, **options))
+    torch.compiler.reset()
+    nslabels.run(rounds=2, relabels=3, compile=True, **QUICK)
+    torch.compiler.reset()
+    assert len(graphs) == 2  # one to train and one to label
+
+
 def test_rounds_stop_when_the_gain_fades(taught):
     result = nslabels.run(rounds=3, control=False, **QUICK)
     assert result.best == "student-1" and any("stops after round 1 of 3" in note for note in result.notes)

@@ -29,7 +29,7 @@ def check_name(store: Store, name: str, job: str) -> None:
         ours or model_files.is_free(store, name, job),
         f"The store already has a model {name}, which is never overwritten. Choose another --name."
         if store.catalog.find(Model, name)
-        else f"An unfinished training has the name {name}. Choose another --name, or free it with `nslabels gc`.",
+        else f"An unfinished training or a stray folder has the name {name}. Choose another --name, or see `gc`.",
     )
 
 

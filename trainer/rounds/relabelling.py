@@ -45,12 +45,14 @@ class Relabeller:
         shop, started = self._shop, time.perf_counter()
         iteration = shop.lead(lambda: self._labelled(teacher, newest, features))
         if iteration is None:
+            # A stored model is built differently, so it shares no compiled code, and is judged by its one pass.
+            compile = self._compile if snapshot or self._compile is False else None
             predictor = Predictor(
                 teacher,
                 shop.device,
                 self._precision,
                 self._reporter,
-                compile=self._compile,
+                compile=compile,
                 features=features,
                 holder=shop.holder,
             )

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nslabels
-from helpers import CLASSES, make_folder, rows, save_teacher, snapshot
+from helpers import CLASSES, make_folder, rows, save_teacher, snapshot, stop_at
 from nslabels import NslabelsError, Progress
 from nslabels.sources import registry
 from nslabels.store import labels, model_files, tables
@@ -84,7 +84,7 @@ def test_a_stopped_add_keeps_its_work_and_its_ids(monkeypatch):
     nslabels.add("pool", store="unbroken.db")
     monkeypatch.setattr(registry, "CHUNK_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
-        nslabels.add("pool", progress=signal_at("Adding", 256, signal.SIGINT))
+        nslabels.add("pool", progress=stop_at(256, "Adding"))
     again = nslabels.add("pool")
     assert (again.known, again.added) == (128, 172)
     assert rows("FROM images ORDER BY id") == rows("FROM images ORDER BY id", store="unbroken.db")

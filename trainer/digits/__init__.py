@@ -25,7 +25,7 @@ _TEST, _VAL, _LABELED = 100, 50, 3  # of each digit; the rest are the pool
 # A mirrored digit is not that digit.
 _RECIPE: dict[str, Any] = {"hflip": 0.0, "color": False}
 _TEACHER: dict[str, Any] = {"model": "nsnet16", "steps": 200, "batch_size": 32}
-_RUN: dict[str, Any] = {"steps": 400, "relabels": 6}
+_RUN: dict[str, Any] = {"steps": 280, "relabels": 5}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,10 +37,10 @@ def photos_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.resolve().rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
 
 
-def link(files: Iterable[Path], folder: Path) -> None:
+def link(files: Iterable[Path], folder: Path, suffix: str = "") -> None:
     folder.mkdir(parents=True)
     for number, file in enumerate(files):
-        (folder / f"{number:07}{file.suffix}").symlink_to(file)
+        (folder / f"{number:07}{suffix or file.suffix}").symlink_to(file)
 
 
 def add_digits(seed: int, tail: float = 1) -> None:

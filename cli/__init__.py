@@ -1,13 +1,25 @@
 """The command line. A command parses its arguments, calls the function of the same name, and renders the result."""
 
+import gc
 import signal
 import sys
 
-from nslabels.cli.commands import app
+from nslabels.cli.startup import quicken
 from nslabels.errors import NslabelsError, redacted
 
 
+def script() -> None:
+    """`main`, in a process of its own."""
+    quicken("".join(sys.argv[1:2]))
+    try:
+        main()
+    finally:
+        gc.freeze()  # or Python looks through every object once more as it leaves
+
+
 def main() -> None:
+    from nslabels.cli.commands import app
+
     # Leave by an exception, as on Ctrl-C, so that started ranks and temporary files go too.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

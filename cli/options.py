@@ -43,3 +43,6 @@ Seed = Annotated[int, option(help="Default: 0.")]
 TopShare = Annotated[float | None, rule(help="Keep this share of each class, the most confident first.")]
 Adaptive = Annotated[bool, rule("--adaptive", help="A threshold for each class, lower for the hard ones.")]
 Weight = Annotated[str | None, rule(help="How much each image counts in the loss, such as conf.", metavar="SQL")]
+KeepCrops = Annotated[
+    bool, option("--keep-crops", help="Store images at the teacher's size, so that later passes skip decoding.")
+]

@@ -1,4 +1,4 @@
-from nslabels.cli import main
+from nslabels.cli import script
 
 if __name__ == "__main__":
-    main()
+    script()

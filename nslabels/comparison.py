@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,10 +51,11 @@ def paired_difference(fixed: int, broke: int, count: int) -> tuple[float, float]
     return max(-1.0, up - down - half), min(1.0, up - down + half)
 
 
-def calibration_error(confs: NDArray[np.float32], right: NDArray[np.bool_]) -> float:
-    """The mean gap between confidence and accuracy, in ten equal bins of confidence."""
-    bins = np.minimum(confs * 10, 9).astype(int)
-    return float(abs(np.bincount(bins, right - confs.astype(np.float64))).sum() / len(confs))
+def calibration_error(confs: NDArray[Any], hits: NDArray[Any], counts: NDArray[Any] | None = None) -> float:
+    """The mean gap between confidence and accuracy, in ten equal bins. An entry is one image, or `counts` of them."""
+    counts = np.ones(len(confs)) if counts is None else counts
+    gaps = np.bincount(np.minimum(confs * 10, 9).astype(int), hits - counts * confs)
+    return float(abs(gaps).sum() / counts.sum())
 
 
 def overall(comparisons: list[Comparison]) -> Literal["better", "worse", "not proven"]:

@@ -39,15 +39,14 @@ def status(*, store: Location | None = None) -> Status:
     """
     opened = Store.open(store)
     images, promoted = Images(opened), opened.promoted_model()
-    # The pool may be huge, so it is counted by what is not in it.
-    others = images.read(["split", "excluded"], "NOT selectable")
-    counts = {split: _count(others["split"], split) for split in SPLITS}
+    others = images.unselectable
+    counts: dict[str, int] = {split: _count(others["split"], split) for split in SPLITS}
     retired = _count(others["split"], RETIRED)
     counts["unlabeled"] += images.count - len(others)
     return Status(
         store=opened.path,
         format=opened.header.format,
-        images=dict(counts.items()),
+        images=counts,
         leaks=_count(others["excluded"], "leak"),
         near_copies=_count(others["excluded"], "near-copy"),
         copies=_count(others["excluded"], "copy"),

@@ -18,6 +18,7 @@ from nslabels.errors import NslabelsError, first_line, require
 S3 = "s3://"
 READERS = 32  # requests in flight to S3, whose latency is the limit
 _BLOCK = 8 << 20
+_LINKED_FROM = 1 << 20  # bytes
 
 
 class Item(NamedTuple):
@@ -160,6 +161,15 @@ def remove_file(place: str) -> None:
         system.delete_file(path)
 
 
+def download(place: str, target: Path) -> None:
+    """Copy a file that never changes. A large one on the same disk is linked instead."""
+    if not is_remote(place) and os.path.getsize(place) > _LINKED_FROM:
+        with suppress(OSError):
+            return os.link(place, target)
+    with reading(place) as source, target.open("wb") as file:
+        shutil.copyfileobj(source, file, _BLOCK)
+
+
 def local_copy(folder: str, names: list[str], key: str) -> Path:
     """The folder itself, or a copy of these files in the user's cache. `key` must change whenever they do."""
     if not is_remote(folder):
@@ -171,8 +181,7 @@ def local_copy(folder: str, names: list[str], key: str) -> Path:
         with tempfile.TemporaryDirectory(dir=home) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
             for name in names:
-                with reading(f"{folder}/{name}") as source, (draft / name).open("wb") as target:
-                    shutil.copyfileobj(source, target, _BLOCK)
+                download(f"{folder}/{name}", draft / name)
             sync(*draft.iterdir())
             with suppress(OSError):  # another process has just made it
                 draft.rename(copy)

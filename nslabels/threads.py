@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ def map_ahead(
     items: Iterable[Item],
     workers: int,
     initializer: Callable[[], object] | None = None,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Like `map`, in order, with a bounded number of results waiting."""
     pool = ThreadPoolExecutor(workers, "nslabels", initializer)
     waiting: deque[Future[Result]] = deque()
@@ -32,3 +32,16 @@ def map_ahead(
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def grouped(items: Iterable[Item], size: Callable[[Item], float], enough: float) -> Iterator[list[Item]]:
+    """Consecutive items, each group ending once their sizes add up to `enough`."""
+    group, total = [], 0.0
+    for item in items:
+        group.append(item)
+        total += size(item)
+        if total >= enough:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

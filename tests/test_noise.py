@@ -91,14 +91,14 @@ def test_colour_ops_equal_pillows(op, strength, reference):
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=40), st.integers(1, 50))
 def test_each_pass_has_each_row_exactly_its_repeats(repeats, count):
-    sampler, total = Sampler(np.array(repeats), [0]), sum(repeats)
+    sampler, total = Sampler(np.cumsum(repeats), [0]), sum(repeats)
     stream = np.concatenate([sampler.rows(step, count) for step in range(2 * total // count + 1)])
     for one_pass in stream[: 2 * total].reshape(2, total):
         assert np.bincount(one_pass).tolist() == repeats
 
 
 def test_a_huge_manifest_is_sampled_evenly_without_expanding_it():
-    sampler = Sampler(np.array([10**12, 3 * 10**12]), [0])
+    sampler = Sampler(np.cumsum([10**12, 3 * 10**12]), [0])
     assert 0.73 < sampler.rows(0, 10_000).mean() < 0.77
-    shuffled = Sampler(np.ones(1000, int), [0])
+    shuffled = Sampler(np.arange(1000) + 1, [0])
     assert abs(np.corrcoef([np.arange(1000), shuffled.rows(0, 1000), shuffled.rows(1, 1000)]) - np.eye(3)).max() < 0.1

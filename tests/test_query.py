@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
-from nslabels.selection import script
+from nslabels.selection import candidates
 from nslabels.store import Store, manifests
 
 
@@ -78,7 +78,7 @@ def test_selection_equals_numpy(pool, held_out, threshold, balance, max_repeat):
 @pytest.mark.parametrize("held", [True, False])
 def test_a_larger_table_with_many_ties(held, monkeypatch):
     if not held:
-        monkeypatch.setattr(script, "_MOST_HELD", 0)
+        monkeypatch.setattr(candidates, "_MOST_HELD", 0)
     rng, ids = np.random.default_rng(0), np.arange(6000)
     label_ids = rng.choice(5, len(ids), p=[0.6, 0.25, 0.1, 0.04, 0.01])
     confs = np.where(rng.random(len(ids)) < 0.5, 1, 1 - rng.random(len(ids)) ** 8 / 2).astype(np.float32)

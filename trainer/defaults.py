@@ -10,6 +10,7 @@ from torch import nn
 
 from nslabels.errors import require
 from nslabels.store import Store, lineage
+from nslabels.store.files import File, Files
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 from nslabels.store.tables import Ids
@@ -40,8 +41,11 @@ class Survey:
     @classmethod
     def of(cls, images: Images, labeled: Ids, pseudo_labeled: Ids) -> "Survey":
         sample = np.concatenate([ids[:: max(1, len(ids) // 1000)] for ids in (labeled, pseudo_labeled)])
-        sizes = images.by_id.take(sample, ["width", "height"]).drop_null()  # null for a file that could not be read
-        width, height = (column.to_numpy() if len(sizes) else np.full(1, 64) for column in sizes.columns)
+        rows = images.by_id.take(sample, ["width", "height"])
+        unread = Files(images).read(sample[rows["width"].is_null().to_numpy()][:: 10 if len(sample) > 500 else 1])
+        sizes = [(row["width"], row["height"]) for row in rows.drop_null().to_pylist()]
+        sizes += [(file.width, file.height) for file in unread if isinstance(file, File)]
+        width, height = np.array(sizes or [(64, 64)]).T
         narrow, wide = np.quantile(width / height, [0.1, 0.9])
         return cls(
             labeled=len(labeled),
@@ -123,7 +127,7 @@ def plan(
         "noise": Noise(**{name: asked.get(name, value) for name, value in noise.items()}),
         "batch_size": batch,
         "steps": steps,
-        "compile": worth_compiling(device, flops * steps * batch, training=True),
+        "compile": worth_compiling(device, asked["precision"], flops * steps * batch, training=True),
     }
     settings = defaults | asked
     return Recipe(**{field.name: settings[field.name] for field in fields(Recipe)})

@@ -39,7 +39,7 @@ class Feed:
 
     def __init__(self, loader: Loader, parts: list[Part], device: torch.device, seed: int) -> None:
         self._loader, self._parts, self._device = loader, parts, device
-        self._samplers = [Sampler(part.lessons.repeats, [seed, index]) for index, part in enumerate(parts)]
+        self._samplers = [Sampler(part.lessons.ends, [seed, index]) for index, part in enumerate(parts)]
         self._starts = np.cumsum([0, *(len(part.lessons.ids) for part in parts)])
         self._held: Held | None = None
         self._tried, self._missed = np.zeros((2, len(parts)), np.int64)

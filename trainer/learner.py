@@ -206,7 +206,10 @@ class Learner:
         # Both versions are pinned, so `gc` can't take them from under a long training.
         version = max(self.images.table.version, self._manifest.images_version if self._manifest else 0)
         feed = Feed(
-            Loader(Files(Images(shop.store, version)), self._canvas, shop.device), parts, shop.device, recipe.seed
+            Loader(Files(Images(shop.store, version), training=True), self._canvas, shop.device),
+            parts,
+            shop.device,
+            recipe.seed,
         )
         often = sum(len(part.lessons.ids) for part in parts) <= recipe.steps * recipe.batch_size / shop.ranks.size
         if hold and (often or shop.holder):

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.selection.checking import require_usable
+from nslabels.selection.checking import require_trainable
 from nslabels.selection.targets import Targets, one_hot
-from nslabels.store import Store
+from nslabels.store import Store, tables
 from nslabels.store.images import KNOWN, TRAINABLE, Images
 from nslabels.store.labels import translation
 from nslabels.store.manifests import open_manifest
@@ -27,7 +27,7 @@ _MOST_HELD_TARGETS = 1 << 24  # probabilities
 @dataclass(frozen=True, kw_only=True)
 class Lessons:
     ids: Ids  # (n,)
-    repeats: Ids
+    ends: Ids  # the running total of their repeats
     weights: NDArray[np.float32]
     targets: Callable[[Ids], NDArray[np.float32]]  # rows -> (len(rows), classes)
 
@@ -48,7 +48,7 @@ def labeled(images: Images, classes: list[str], smoothing: float, *, corrected: 
         return None
     return Lessons(
         ids=rows["id"].to_numpy(),
-        repeats=np.ones(len(rows), np.int64),
+        ends=np.arange(len(rows)) + 1,
         weights=np.ones(len(rows), np.float32),
         targets=lambda some: one_hot(label_ids[some], len(classes), smoothing),
     )
@@ -58,14 +58,14 @@ def pseudo_labeled(
     store: Store, manifest: Manifest, teaching: dict[str, Any], ranks: Ranks, reporter: Reporter
 ) -> Lessons:
     """`teaching` is the options of `Targets`."""
-    rows = open_manifest(store, manifest).to_table(columns=["id", "repeats", "weight"])
-    ids, targets = rows["id"].to_numpy(), Targets(store, manifest, **teaching)
-    ranks.lead(lambda: require_usable(store, manifest, ids, reporter))
+    ids, repeats, weights = tables.arrays(open_manifest(store, manifest), ["id", "repeats", "weight"])
+    targets = Targets(store, manifest, **teaching)
+    ranks.lead(lambda: require_trainable(store, manifest, ids, reporter))
     whole = targets(ids) if len(ids) * len(targets.classes) <= _MOST_HELD_TARGETS else None
     return Lessons(
         ids=ids,
-        repeats=rows["repeats"].to_numpy(),
-        weights=rows["weight"].to_numpy(),
+        ends=repeats.cumsum(out=repeats),
+        weights=weights,
         targets=lambda some: targets(ids[some]) if whole is None else whole[some],
     )
 

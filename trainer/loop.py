@@ -45,7 +45,9 @@ class Loop:
         if (device.type, recipe.precision, recipe.compile) == ("cpu", "fp32", False):
             kernels.speed_up(network)
         shared = network if ranks.alone else _shared(network, device)
-        self._forward: Forward = Compiled(shared, reporter, frozen=False) if recipe.compile else shared
+        self._forward: Forward = (
+            Compiled(shared, reporter, frozen=False, graphs=ranks.alone) if recipe.compile else shared
+        )
         self._optimizer = create_optimizer_v2(network, "adamw", recipe.lr, recipe.weight_decay, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
 

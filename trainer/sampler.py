@@ -9,10 +9,10 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Sampler:
-    """An endless stream of rows. In each pass, row i comes up exactly `repeats[i]` times, in a new order."""
+    """An endless stream of rows. In each pass, row i comes up `ends[i] - ends[i - 1]` times, in a new order."""
 
-    def __init__(self, repeats: Ids, seed: list[int]) -> None:
-        self._ends, self._seed = repeats.cumsum(), seed
+    def __init__(self, ends: Ids, seed: list[int]) -> None:
+        self._ends, self._seed = ends, seed
         self._total = int(self._ends[-1])
         self._half_bits = np.uint64(max(2, (self._total.bit_length() + 1) // 2))
 

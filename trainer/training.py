@@ -18,7 +18,7 @@ from nslabels.vision.hardware import Precision
 from nslabels.vision.launching import together
 
 # Options that have no bearing on which training it is: it may resume with others.
-INCIDENTAL = ("restart", "tensorboard", "device", "devices", "compile", "store", "progress")
+INCIDENTAL = ("restart", "keep_crops", "tensorboard", "device", "devices", "compile", "store", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from nslabels.cli.options import (
     Devices,
     Iteration,
     Json,
+    KeepCrops,
     Precision,
     Root,
     Store,
@@ -37,6 +38,7 @@ def infer(
     embeddings: Annotated[
         bool, option("--embeddings", help="Keep features too: for `similar`, `distance`, and finding near-copies.")
     ] = False,
+    keep_crops: KeepCrops = False,
     top_k: TopK = 16,
     precision: Precision = "auto",
     device: Device = None,

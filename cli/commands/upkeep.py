@@ -33,6 +33,7 @@ def gc(
         list[int] | None, typer.Argument(help="Complete iterations to remove too.", show_default=False)
     ] = None,
     manifests: Annotated[bool, option("--manifests", help="Give up those iterations' manifests with them.")] = False,
+    crops: Annotated[bool, option("--crops", help="Also remove what --keep-crops has stored.")] = False,
     idle: Annotated[
         float, option(help="Spare unfinished work that has changed in this many minutes. Default: 15.")
     ] = 15.0,

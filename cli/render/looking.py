@@ -30,10 +30,11 @@ def drift(result: Drift | Trend) -> Commands:
 
 
 def _between(result: Drift) -> Commands:
+    sampled = f" on a sample of {result.tv_images:,}" * (result.tv_images < result.images)
     print(
         f"From iteration {result.a} to {result.b}, {result.flipped:,} of {result.images:,} labels flipped "
         f"({result.flip_rate:.1%}). Mean confidence went from {result.conf_a:.3f} to {result.conf_b:.3f}, and the mean "
-        f"total variation is {result.tv:.3f}."
+        f"total variation is {result.tv or 0:.3f}{sampled}."
     )
     if result.only_in_a or result.only_in_b:
         print(f"Not compared: {result.only_in_a:,} images only in the first, {result.only_in_b:,} only in the second.")

@@ -2,18 +2,24 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
-from nslabels.errors import require
+from nslabels.errors import NslabelsError, require
 from nslabels.inline import Inline
 from nslabels.relations.drift import define_drift
 from nslabels.relations.session import connect, define
+from nslabels.relations.variation import Variation
 from nslabels.relations.views import Views
-from nslabels.store import Location, Store
+from nslabels.store import Location, Store, tables
 from nslabels.store.images import Images
+from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration
+from nslabels.threads import cores, map_ahead
 
 RESTLESS = 20
+_MOST_COMPARED, _SAMPLE = 1_000_000, 50_000  # images, for the mean total variation
+_VALUES_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +36,7 @@ class Drift(Inline):
     conf_a: float  # means
     conf_b: float
     tv: float | None
+    tv_images: int  # that the mean total variation is over: all, or of more than a million an even sample
     known: int  # images whose true label is known
     fixed: int  # of those, wrong in a and right in b
     broke: int
@@ -62,7 +69,10 @@ def drift(a: int | None = None, b: int | None = None, *, store: Location | None 
     with connect() as db:
         views = Views(db, Images(opened))
         define_truth(views)
-        return trend(views) if a is None else between(views, opened.iteration(a), newest)
+        result = trend(views) if a is None else between(views, opened.iteration(a), newest)
+    if result is None:
+        raise NslabelsError(f"Iterations {a} and {newest.number} have no image in common.")
+    return result
 
 
 def define_truth(views: Views) -> None:
@@ -71,48 +81,77 @@ def define_truth(views: Views) -> None:
     names = {
         name for key in {iteration.classes for iteration in store.complete_iterations()} for name in store.classes(key)
     }
-    views.create(
-        "_truth",
-        f"""SELECT id, coalesce(human_label, true_label) AS truth, split FROM _stored_images
-            WHERE rejected IS NOT TRUE AND truth IN (SELECT unnest({define(views.db, "known", sorted(names))}))""",
-    )
+    # Lance tests these for null several times faster than DuckDB could be handed them.
+    columns = ["id", "split", "true_label", "human_label", "rejected"]
+    labelled = views.images.table.scanner(columns, "true_label IS NOT NULL OR human_label IS NOT NULL")
+    views.db.register("_labelled_images", labelled.to_reader())
+    views.db.execute(f"""
+        CREATE TABLE _truth AS SELECT id, coalesce(human_label, true_label) AS truth, split FROM _labelled_images
+        WHERE rejected IS NOT TRUE AND truth IN (SELECT unnest({define(views.db, "known", sorted(names))}))""")
+
+
+def _judged(views: Views, iterations: list[Iteration]) -> str:
+    """The labels whose truth is known. That is mostly val, so its range of ids spares reading the pool's."""
+    low, high = views.db.execute("SELECT coalesce(min(id), 1), coalesce(max(id), 0) FROM _truth").fetchall()[0]
+    scans = (f"FROM {views.scan(iteration)} WHERE id BETWEEN {low} AND {high}" for iteration in iterations)
+    return f"(FROM ({' UNION ALL '.join(scans)}) JOIN _truth USING (id))"
 
 
 def trend(views: Views) -> Trend:
     iterations = views.store.complete_iterations()
-    scans = " UNION ALL ".join(f"FROM {views.scan(iteration)}" for iteration in iterations)
+    by_class = " UNION ALL ".join(
+        f"""SELECT {iteration.number} AS iteration, count(*) AS n, sum(conf) AS conf, count(prev_label_id) AS followed,
+                   count_if({views.flipped(iteration)}) AS flipped
+            FROM {views.stored(iteration)} GROUP BY label_id"""
+        for iteration in iterations
+    )
     rows = views.db.sql(f"""
-        SELECT iteration, count(*) AS images, count(DISTINCT label_id) AS classes, avg(conf) AS conf,
-               avg((label <> prev_label)::INT) AS flip_rate, count(truth) AS known,
-               avg((label = truth)::INT) AS accuracy,
+        WITH sizes AS (
+            SELECT iteration, sum(n)::BIGINT AS images, count(*) AS classes, sum(conf) / sum(n) AS conf,
+                   sum(flipped) / nullif(sum(followed), 0) AS flip_rate
+            FROM ({by_class}) GROUP BY ALL
+        )
+        SELECT sizes.*, count(truth) AS known, avg((label = truth)::INT) AS accuracy,
                count(*) FILTER (label = truth AND prev_label <> truth) AS fixed,
                count(*) FILTER (label <> truth AND prev_label = truth) AS broke
-        FROM ({scans}) LEFT JOIN _truth USING (id) GROUP BY ALL ORDER BY iteration""").to_arrow_table()
+        FROM {_judged(views, iterations)} RIGHT JOIN sizes USING (iteration) GROUP BY ALL ORDER BY 1""")
     teachers = pa.array([iteration.teacher for iteration in iterations])
-    return Trend(iterations=rows.add_column(1, "teacher", teachers), restless=_restless(views, iterations[-1]))
+    table = rows.to_arrow_table().add_column(1, "teacher", teachers)
+    return Trend(iterations=table, restless=_restless(views, iterations[-1]))
 
 
-def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -> Drift:
+def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -> Drift | None:
+    """None if they have no image in common."""
     db = views.db
     define_drift(views)
     db.execute(f"""
         CREATE TABLE _pairs AS
-        SELECT label_a, label_b, count(*) AS images, sum(conf_a) AS conf_a, sum(conf_b) AS conf_b,
-               sum({"tv" if with_tv else "NULL::DOUBLE"}) AS tv, count(truth) AS known,
-               count(*) FILTER (flipped AND label_b = truth) AS fixed,
-               count(*) FILTER (flipped AND label_a = truth) AS broke
-        FROM drift({a.number}, {b.number}) LEFT JOIN _truth USING (id) GROUP BY ALL""")
+        WITH counted AS (
+            SELECT label_id_a, label_id_b, count(*) AS images, sum(conf_a) AS conf_a, sum(conf_b) AS conf_b
+            FROM _side_by_side({a.number}, {b.number}) GROUP BY ALL
+        ), judged AS (
+            SELECT x.label_id AS label_id_a, y.label_id AS label_id_b, count(*) AS known,
+                   count(*) FILTER (x.label <> y.label AND y.label = x.truth) AS fixed,
+                   count(*) FILTER (x.label <> y.label AND x.label = x.truth) AS broke
+            FROM {_judged(views, [a])} x JOIN {_judged(views, [b])} y USING (id) GROUP BY ALL
+        )
+        SELECT {views.class_list(a.classes)}[label_id_a + 1] AS label_a,
+               {views.class_list(b.classes)}[label_id_b + 1] AS label_b, images, conf_a, conf_b,
+               coalesce(known, 0) AS known, coalesce(fixed, 0) AS fixed, coalesce(broke, 0) AS broke
+        FROM counted LEFT JOIN judged USING (label_id_a, label_id_b)""")
     (totals,) = (
         db.sql("""
         SELECT sum(images)::BIGINT AS images, sum(if(label_a <> label_b, images, 0))::BIGINT AS flipped,
-               sum(conf_a) / sum(images) AS conf_a, sum(conf_b) / sum(images) AS conf_b, sum(tv) / sum(images) AS tv,
+               sum(conf_a) / sum(images) AS conf_a, sum(conf_b) / sum(images) AS conf_b,
                sum(known)::BIGINT AS known, sum(fixed)::BIGINT AS fixed, sum(broke)::BIGINT AS broke
         FROM _pairs p""")
         .to_arrow_table()
         .to_pylist()
     )
     shared = totals["images"]
-    require(shared, f"Iterations {a.number} and {b.number} have no image in common.")
+    if not shared:
+        return None
+    tv, tv_images = _mean_variation(views.store, a, b, shared) if with_tv else (None, 0)
     flows = db.sql("""
         SELECT label_a, label_b, images, fixed, broke FROM _pairs WHERE label_a <> label_b
         ORDER BY images DESC, label_a, label_b""")
@@ -122,11 +161,35 @@ def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -
         only_in_a=a.images - shared,
         only_in_b=b.images - shared,
         flip_rate=totals["flipped"] / shared,
+        tv=tv,
+        tv_images=tv_images,
         flows=flows.to_arrow_table(),
         classes=db.sql(_CLASSES).to_arrow_table(),
         restless=_restless(views, b),
         **totals,
     )
+
+
+def _mean_variation(store: Store, a: Iteration, b: Iteration, shared: int) -> tuple[float | None, int]:
+    """The mean, and how many images it is over. The soft labels are most of a table, so a large one is sampled."""
+    first, second = open_labels(store, a), open_labels(store, b)
+    by_id = None if a.id_digest == b.id_digest else tables.ById(first)
+    variation, columns = Variation(store.classes(a.classes), store.classes(b.classes)), ["top_ids", "top_probs"]
+    count = b.images if shared <= _MOST_COMPARED else min(b.images, _SAMPLE * b.images // shared)
+    size = max(1, _VALUES_AT_ONCE // max(a.top_k, b.top_k))
+
+    def distances(start: int) -> np.ndarray:
+        rows = ours = np.arange(start, min(start + size, count)) * b.images // count
+        if by_id:
+            rows = by_id.positions(tables.take(second, ours, ["id"])["id"].to_numpy())
+            rows, ours = rows[rows >= 0], ours[rows >= 0]
+        if not len(rows):
+            return np.empty(0)
+        x, y = tables.take(first, rows, columns), tables.take(second, ours, columns)
+        return variation(*((tables.matrix(side[0]), tables.matrix(side[1])) for side in (x, y)))
+
+    found = np.concatenate(list(map_ahead(distances, range(0, count, size), min(cores(), 8))))
+    return float(found.mean()) if len(found) else None, len(found)
 
 
 # A change earns a word if it is large for the class, and three times what chance would give.

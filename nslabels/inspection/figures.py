@@ -34,11 +34,6 @@ def reliability(views: Views, iteration: Iteration) -> pa.Table:
         GROUP BY least(floor(l.conf * 10), 9) ORDER BY conf""").to_arrow_table()
 
 
-def calibration_error(bins: pa.Table) -> float:
-    n, conf, hits = (bins[name].to_numpy() for name in ("n", "conf", "hits"))
-    return float(abs(hits - n * conf).sum() / n.sum())
-
-
 def balance(views: Views, iteration: Iteration, selected: bool) -> pa.Table:
     """Each class's `pool` images and, if there is a `_chosen` manifest of this iteration, its `samples`."""
     samples = (

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from nslabels.comparison import Comparison, compare, overall, proportion
 from nslabels.store import answers, lineage
-from nslabels.store.images import Images
+from nslabels.store.images import Images, Split
 from nslabels.store.records import Model, Run
 
 
@@ -37,7 +37,8 @@ def verdict(images: Images) -> Verdict | None:
         model, controls = catalog.get(Model, run.student), [catalog.get(Model, run.control)] if run.control else []
         teachers = lineage.teaching(store, model)
         teachers = [each for each in teachers if each.number >= run.after_iteration] or teachers
-    for teacher, split in product(reversed(teachers), ("test", "val")):
+    splits: list[Split] = ["test", "val"]
+    for teacher, split in product(reversed(teachers), splits):
         assert model is not None
         digests = [teacher.teacher_digest, model.digest, *(control.digest for control in controls)]
         marks = [found for digest in digests if (found := answers.marked(images, digest, split)) is not None]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nslabels.comparison import calibration_error
 from nslabels.inline import framed
 from nslabels.inspection import charts, drifting, figures, judging, pages, robustness
 from nslabels.inspection.tiles import make_tiles
@@ -14,9 +15,8 @@ from nslabels.progress import Callback, Reporter
 from nslabels.relations import catalog
 from nslabels.relations.session import connect
 from nslabels.relations.views import Views
-from nslabels.store import Location, Store, failures, manifests, tables
+from nslabels.store import Location, Store, failures, manifests
 from nslabels.store.images import Images
-from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration, Manifest
 
 _MOST_FAILURES = 200
@@ -47,7 +47,7 @@ def report(*, out: Location | None = None, store: Location | None = None, progre
     with connect() as db:
         views = Views(db, images)
         drifting.define_truth(views)
-        db.register("_unselectable", images.read([], "NOT selectable"))
+        db.register("_unselectable", images.unselectable.select(["id"]))
         if manifest:
             db.register("_chosen", manifests.open_manifest(opened, manifest))
         drawn = _charts(views, newest, manifest)
@@ -82,24 +82,20 @@ def _charts(views: Views, newest: Iteration, manifest: Manifest | None) -> dict[
     first = store.complete_iterations()[0]
     selected_from = store.iteration(manifest.iteration) if manifest else newest
     rounds, bins = judging.rounds(views.images), figures.reliability(views, newest)
-    change = None
-    if first != newest and _overlap(store, first, newest):
-        change = drifting.between(views, first, newest, with_tv=False)
+    change = drifting.between(views, first, newest, with_tv=False) if first != newest else None
     shares = {iteration.number: figures.confidences(views, iteration) for iteration in (first, newest)}
     return {
         "accuracy_chart": charts.accuracy(rounds) if len(rounds) else None,
         "trend_chart": charts.trend(drifting.trend(views).iterations) if first != newest else None,
         "confidence_chart": charts.confidences(shares),
         "reliability_chart": charts.reliability(bins) if len(bins) else None,
-        "calibration_error": figures.calibration_error(bins) if len(bins) else None,
+        "calibration_error": calibration_error(
+            *(column.to_numpy() for column in bins.select(["conf", "hits", "n"]).columns)
+        )
+        if len(bins)
+        else None,
         "balance_chart": charts.balance(figures.balance(views, selected_from, bool(manifest))),
         "manifest": manifest,
         "flows_chart": charts.flows(change.flows) if change and change.flipped else None,
         "change": change,
     }
-
-
-def _overlap(store: Store, a: Iteration, b: Iteration) -> bool:
-    rows = tables.ById(open_labels(store, a))
-    batches = open_labels(store, b).to_batches(columns=["id"])
-    return any((rows.positions(batch["id"].to_numpy()) >= 0).any() for batch in batches)

@@ -76,16 +76,28 @@ class Views:
             self._class_lists[key] = define(self.db, f"classes_{key}", self.store.classes(key))
         return self._class_lists[key]
 
+    def stored(self, iteration: Iteration) -> str:
+        """The name of an iteration's table as it is stored."""
+        self.scan(iteration)
+        return f"_stored_labels_{iteration.number}"
+
     def scan(self, iteration: Iteration) -> str:
         """Define a view of an iteration's own columns, with class names, and return its name."""
         number = iteration.number
         if number not in self._scanned:
             self.db.register(f"_stored_labels_{number}", open_labels(self.store, iteration))
-            previous = self.store.catalog.get(Iteration, iteration.previous or number)
-            names = self.class_list(iteration.classes), self.class_list(previous.classes)
-            self.create(f"_labels_{number}", _named(f"_stored_labels_{number}", number, *names))
+            self.create(f"_labels_{number}", _named(f"_stored_labels_{number}", number, *self._lists_of(iteration)))
             self._scanned.add(number)
         return f"_labels_{number}"
+
+    def flipped(self, iteration: Iteration) -> str:
+        """The condition, on its `stored` table, that a label is not the previous one."""
+        now, before = self._lists_of(iteration)
+        return "label_id <> prev_label_id" if now == before else f"{now}[label_id + 1] <> {before}[prev_label_id + 1]"
+
+    def _lists_of(self, iteration: Iteration) -> tuple[str, str]:
+        previous = self.store.catalog.get(Iteration, iteration.previous or iteration.number)
+        return self.class_list(iteration.classes), self.class_list(previous.classes)
 
     def labels(self, iterations: list[Iteration]) -> str:
         """The query for the `labels` relation over these iterations."""

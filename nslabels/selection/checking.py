@@ -7,19 +7,24 @@ from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.sources.unread import read_unread
 from nslabels.store import Store, manifests, tables
-from nslabels.store.images import Images
+from nslabels.store.images import UNREAD, Images
 from nslabels.store.records import Manifest
+
+_MOST_READ_FIRST = 100_000
 
 
 def usable_rows(store: Store, manifest: Manifest, columns: list[str], reporter: Reporter) -> pa.Table:
+    """A manifest's rows, unless some have been held out or corrected since it was made."""
     rows = manifests.open_manifest(store, manifest).to_table(columns=columns)
-    require_usable(store, manifest, rows["id"].to_numpy(), reporter)
+    read_unread(store, rows["id"].to_numpy(), reporter)
+    refuse_stale(store, manifest, rows["id"].to_numpy())
     return rows
 
 
-def require_usable(store: Store, manifest: Manifest, ids: tables.Ids, reporter: Reporter) -> None:
-    """Refuse a manifest, whose `ids` these are, if some have been held out or corrected since it was made."""
-    read_unread(store, ids, reporter)
+def require_trainable(store: Store, manifest: Manifest, ids: tables.Ids, reporter: Reporter) -> None:
+    """The same check of a manifest's `ids`. Many unread images are left for training to screen as it reads them."""
+    if Images(store).table.count_rows(UNREAD) <= _MOST_READ_FIRST:
+        read_unread(store, ids, reporter)
     refuse_stale(store, manifest, ids)
 
 

@@ -6,7 +6,6 @@ from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import NO_DISTANCES
 from nslabels.relations.views import Views
-from nslabels.store.images import SCORABLE
 from nslabels.store.records import Iteration
 
 _LEAST_VAL = 30
@@ -22,8 +21,8 @@ def find_foreign(views: Views, iteration: Iteration, reporter: Reporter) -> tupl
     ]
     require(measured, NO_DISTANCES)
     labels = views.scan(measured[-1])
-    db.register("_scorable", images.read([], f"split = 'val' AND {SCORABLE}"))
-    db.register("_barred", images.read([], "NOT selectable"))
+    db.register("_scorable", images.with_labels("val"))
+    db.register("_barred", images.unselectable)
     query = f"SELECT count(*), quantile_cont(distance, 0.95) FROM {labels} SEMI JOIN _scorable USING (id)"
     count, limit = db.execute(query).fetchall()[0]
     limit = limit if count >= _LEAST_VAL else measured[-1].usual_distance

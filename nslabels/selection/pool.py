@@ -3,15 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.relations.views import Views
 from nslabels.store import tables
 from nslabels.store.corrections import human_labels
-from nslabels.store.images import Images
 from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration
 
@@ -29,15 +30,27 @@ class Pool:
     unselectable: tables.Ids
     size: int  # the iteration's images that may be selected
     left_out: Counter[str]  # pool images, by why
+    human: pa.Table  # id, label_id
+
+    def shares(self, classes: int) -> NDArray[np.float64]:
+        """Of the images that may be selected, by their labels."""
+        human = self.human["id"].to_numpy()
+        overruled = self.labels.take(tables.distinct(np.concatenate([self.unselectable, human])), ["label_id"])
+        counted = (self.labels.positions(human) >= 0) & ~np.isin(human, self.unselectable)
+
+        def tally(rows: pa.Table | pa.RecordBatch) -> tables.Ids:
+            return np.bincount(rows["label_id"].drop_null().to_numpy(), minlength=classes)
+
+        batches = self.labels.table.to_batches(["label_id"])
+        counts = sum(map(tally, batches), tally(self.human.filter(counted)) - tally(overruled))
+        return counts / self.size
 
 
-def define_pool(
-    views: Views, images: Images, iteration: Iteration, far: pa.ChunkedArray | None, reporter: Reporter
-) -> Pool:
+def define_pool(views: Views, iteration: Iteration, far: pa.ChunkedArray | None, reporter: Reporter) -> Pool:
     """Define the relations `pool` and `unselectable`. The latter takes in the ids `far` too."""
-    db, store = views.db, views.store
+    db, store, images = views.db, views.store, views.images
     labels = tables.ById(open_labels(store, iteration))
-    barred = images.read(["split", "excluded"], "NOT selectable")
+    barred = images.unselectable
     reasons = pc.value_counts(barred.filter(pc.equal(barred["split"], "unlabeled"))["excluded"]).to_pylist()
     left_out = Counter({reason["values"]: reason["counts"] for reason in reasons})
 
@@ -68,7 +81,7 @@ def define_pool(
             reporter.note(text.format(left_out[reason]))
     if waiting := images.count - len(unselectable) - size:
         reporter.note(f"{waiting:,} pool images have no label in iteration {iteration.number}.")
-    return Pool(labels=labels, unselectable=unselectable.to_numpy(), size=size, left_out=left_out)
+    return Pool(labels=labels, unselectable=unselectable.to_numpy(), size=size, left_out=left_out, human=human)
 
 
 def _corrected(rows: str, classes: str) -> str:

@@ -5,20 +5,17 @@ import pyarrow as pa
 
 from nslabels.comparison import proportion
 from nslabels.relations.session import Connection, array
-from nslabels.store.images import SCORABLE, Images
+from nslabels.store.images import Images
 
 THRESHOLDS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def with_precision(db: Connection, images: Images, source: str, summary: pa.Table, predicate: str | None) -> pa.Table:
     """The per-class `summary` of the selection that `db` has just made, with each class's precision on val."""
-    db.register("_val", images.read(["true_label"], f"split = 'val' AND {SCORABLE}"))
+    db.register("_val", images.with_labels("val"))
     # A class that is cut to its most confident images is judged on val images at least as confident.
     found = db.sql(f"""
-        WITH floors AS (
-            SELECT label_id, min(conf) AS least FROM selected SEMI JOIN (FROM quotas WHERE base = 0) USING (label_id)
-            GROUP BY ALL
-        )
+        WITH floors AS (SELECT label_id, last_conf AS least FROM cuts JOIN quotas USING (label_id) WHERE base = 0)
         SELECT label_id, count(*) AS n, count_if(label = true_label)::BIGINT AS hits
         FROM (SELECT id, label, label_id, conf FROM {source} WHERE (\n{predicate or "true"}\n))
         JOIN _val USING (id) LEFT JOIN floors USING (label_id)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nslabels.store import lineage, tables
-from nslabels.store.images import SCORABLE, Images
-from nslabels.store.labels import open_labels, translation
+from nslabels.store.images import Images
+from nslabels.store.labels import on_val, open_labels
 from nslabels.store.records import Iteration
 
 Prior = Literal["auto", "labeled", "equal"]
@@ -77,10 +77,8 @@ def estimate(
     """
     store, classes = images.store, images.store.classes(iteration.classes)
     prior = labeled_shares(images, classes)
-    val = images.read(["true_label"], f"split = 'val' AND {SCORABLE}")
-    truth = translation(val["true_label"].to_pylist(), classes)
-    said = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
-    known = (truth >= 0) & (said >= 0)
+    truth, said = on_val(images, labels, classes)
+    known = truth >= 0
     checked = known.sum() / len(classes)
     if checked >= _ENOUGH_VAL:
         shares, error = unmix(predicted, truth[known], said[known]), float((truth != said)[known].mean())

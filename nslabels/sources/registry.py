@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from nslabels.store.failures import Failure
 from nslabels.store.files import BLOBS
 from nslabels.store.images import GONE, WITH_LABELS, Images, Split, prefix
 from nslabels.store.revision import conform, revise
-from nslabels.threads import cores, map_ahead
+from nslabels.threads import cores, grouped, map_ahead
 
 # Each chunk is a commit, so a long `add` that is stopped keeps its work.
 CHUNK_ENTRIES = 250_000
@@ -56,7 +56,7 @@ class Registry:
     def run(self, task: str = "Adding") -> None:
         done, total, before = 0, self._source.total, Images(self._store).count
         self._reporter.advance(task, 0, total)
-        for chunk in _chunks(self._source.entries):
+        for chunk in grouped(self._source.entries, _share_of_chunk, CHUNK_ENTRIES):
             self._store.catalog.refresh()
             images = Images(self._store)
             columns = Columns(images.schema, self._source.metadata)
@@ -179,13 +179,5 @@ class Registry:
         failures.update(self._store, self.failed, is_stale)
 
 
-def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    chunk, size = [], 0
-    for entry in entries:
-        chunk.append(entry)
-        size += len(entry.data or b"")
-        if len(chunk) >= CHUNK_ENTRIES or size >= CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _share_of_chunk(entry: Entry) -> float:
+    return max(1, len(entry.data or b"") * CHUNK_ENTRIES / CHUNK_BYTES)

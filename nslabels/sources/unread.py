@@ -10,7 +10,7 @@ from nslabels.sources.entries import Entry, Source
 from nslabels.sources.registry import Registry
 from nslabels.sources.roots import settle_root
 from nslabels.store import Store, tables
-from nslabels.store.images import GONE, Images, prefixes
+from nslabels.store.images import GONE, UNREAD, Images, prefixes
 from nslabels.store.revision import conform, revise
 
 _ROWS_AT_ONCE = 4 * tables.FRAGMENT_ROWS
@@ -38,9 +38,11 @@ def add_unread(store: Store, paths: pa.ChunkedArray, reporter: Reporter) -> int:
 
 def read_unread(store: Store, among: tables.Ids | None, reporter: Reporter) -> None:
     """Learn the content of unread images, so that they are checked for leaks like any other."""
-    rows = Images(store).read(["root", "path"], f"hash IS NULL AND split <> '{GONE}'")
-    if among is not None and len(rows):
-        rows = rows.filter(np.isin(rows["id"].to_numpy(), among))
+    images = Images(store)
+    ids = images.ids(UNREAD)
+    if not len(ids := ids if among is None else ids[np.isin(ids, among)]):
+        return
+    rows = images.by_id.take(ids, ["root", "path", "split"]).filter(pc.field("split") != GONE)
     for root in rows["root"].unique().to_pylist():
         names = rows.filter(pc.equal(rows["root"], root))["path"]
         entries = (Entry(name, None) for chunk in names.chunks for name in chunk.to_pylist())

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.store import Store, tables
-from nslabels.store.images import Images
+from nslabels.store.images import Images, Split
 
 SCHEMA = pa.schema({"id": pa.int64(), "label": pa.string(), "conf": pa.float32()})
 
@@ -23,12 +23,12 @@ def read(store: Store, digest: str, split: str, ids: tables.Ids) -> pa.Table | N
     return None if stored is None else tables.ById(stored).take(ids, ["label", "conf"])
 
 
-def marked(images: Images, digest: str, split: str) -> pa.Table | None:
+def marked(images: Images, digest: str, split: Split) -> pa.Table | None:
     """`id` and `right`, by today's true labels, for the answered images that are still in the split."""
     stored = tables.find(_uri(images.store, digest, split))
     if stored is None:
         return None
-    truth = images.read(["true_label"], f"split = '{split}' AND true_label IS NOT NULL AND excluded IS NULL")
+    truth = images.with_labels(split)
     rows = stored.to_table().join(truth, "id", join_type="inner").sort_by("id")
     return pa.table({"id": rows["id"], "right": pc.equal(rows["label"], rows["true_label"])}) if len(rows) else None
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,13 +15,15 @@ from nslabels import places
 from nslabels.errors import NslabelsError, first_line
 from nslabels.pixels import content_hash, examine
 from nslabels.pixels.unusable import Unusable, check_bytes
-from nslabels.store import tables
+from nslabels.store import crops, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.records import Root
 
 BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
 Whites = Mapping[str, float]
+_BARRED = """human_label IS NOT NULL OR (NOT selectable AND (excluded IS NULL OR excluded <> 'copy')
+             AND (split <> 'gone' OR last_split IN ('val', 'test')))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,9 @@ class File:
 class Reader(Protocol):
     def read(self, ids: tables.Ids) -> list[File | Failure]: ...
 
+    def crops(self, geometry: object) -> tables.ById | None:
+        """The images that the store keeps at a model's size, if any."""
+
 
 class Loose:
     """Reads files that are not in the store. Their ids are their places in `paths`."""
@@ -48,12 +54,18 @@ class Loose:
         unread = {"data": None, "hash": None, "root": 0}
         return [fetch(unread | {"id": number, "path": self.paths[number]}, {0: {}}) for number in ids.tolist()]
 
+    def crops(self, geometry: object) -> None:
+        return None
+
 
 class Files:
-    """Reads images by id. Safe to share between threads."""
+    """Reads images by id. Safe to share between threads.
 
-    def __init__(self, images: Images) -> None:
-        self._store = images.store
+    For `training`, an image that was registered unread fails if it turns out to be one that must not be learnt from.
+    """
+
+    def __init__(self, images: Images, *, training: bool = False) -> None:
+        self._store, self._training = images.store, training
         self._images, self._rows = images, images.by_id
         self._readers = ThreadPoolExecutor(places.READERS, "nslabels")  # which starts no thread until it is used
         self._blobs: dict[str, tables.ById] = {}
@@ -62,7 +74,21 @@ class Files:
     def read(self, ids: tables.Ids) -> list[File | Failure]:
         rows = self.locate(ids).to_pylist()
         remote = any(row["data"] is None and places.is_remote(row["path"]) for row in rows)
-        return list((self._readers.map if remote else map)(lambda row: fetch(row, self.whites), rows))
+        files = list((self._readers.map if remote else map)(lambda row: fetch(row, self.whites), rows))
+        return [self._screened(file) if not row["hash"] else file for row, file in zip(rows, files, strict=True)]
+
+    def crops(self, geometry: object) -> tables.ById | None:
+        table = tables.find(crops.uri(self._store, geometry))
+        return None if table is None else tables.ById(table)
+
+    def _screened(self, file: File | Failure) -> File | Failure:
+        if self._training and isinstance(file, File) and content_hash(file.data) in self._barred:
+            return Failure(file.path, "is a copy of a held-out, labelled, corrected or excluded image", file.id)
+        return file
+
+    @cached_property
+    def _barred(self) -> set[str]:
+        return set(self._images.read(["hash"], _BARRED)["hash"].to_pylist())
 
     def locate(self, ids: tables.Ids) -> pa.Table:
         """What `fetch` needs of each image, with the bytes of those that the store keeps."""

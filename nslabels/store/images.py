@@ -22,7 +22,7 @@ RETIRED = "retired"  # the user has taken it out of the pool
 GONE = "gone"  # its file has changed or is no longer there
 
 TO_LABEL = "split IN ('unlabeled', 'val')"
-SCORABLE = "true_label IS NOT NULL AND excluded IS NULL"
+UNREAD = "hash IS NULL"
 TRAINABLE = "split = 'labeled' AND excluded IS NULL"
 KNOWN = f"({TRAINABLE}) OR (selectable AND human_label IS NOT NULL)"  # with the pool images that people have labelled
 
@@ -58,8 +58,7 @@ class Images:
     def __init__(self, store: Store, version: int | None = None) -> None:
         self.store = store
         self.uri = store.uri("images")
-        found = tables.find(self.uri)
-        self.stored = found.checkout_version(version) if found is not None and version else found
+        self.stored = tables.get(self.uri, version) if version else tables.find(self.uri)
 
     @property
     def table(self) -> tables.Table:
@@ -83,7 +82,18 @@ class Images:
         """The matching rows, in id order."""
         if self.stored is None:
             return SCHEMA.empty_table().select(["id", *columns])
-        return self.stored.to_table(columns=["id", *columns], filter=where).sort_by("id")
+        rows = self.stored.to_table(columns=["id", *columns], filter=where)
+        return rows if tables.ascending(rows["id"].to_numpy()) else rows.sort_by("id")
+
+    @cached_property
+    def unselectable(self) -> pa.Table:
+        """`id`, `split`, `true_label` and `excluded` of all but the usable pool, which may be huge."""
+        return self.read(["split", "true_label", "excluded"], "NOT selectable")
+
+    def with_labels(self, split: Split) -> pa.Table:
+        """`id` and `true_label` of a split's images that can be trained or scored on."""
+        usable = (pc.field("split") == split) & pc.field("true_label").is_valid() & pc.field("excluded").is_null()
+        return self.unselectable.filter(usable).select(["id", "true_label"])
 
     def ids(self, where: str) -> tables.Ids:
         return np.empty(0, np.int64) if self.stored is None else tables.ids(self.stored, where)
@@ -108,7 +118,7 @@ class Images:
 
     @cached_property
     def _class_counts(self) -> Counter[str]:
-        counts = pc.value_counts(self.read(["true_label"], TRAINABLE)["true_label"]).to_pylist()
+        counts = pc.value_counts(self.with_labels("labeled")["true_label"]).to_pylist()
         return Counter({row["values"]: row["counts"] for row in counts})
 
     def require_classes(self, classes: list[str], owner: str, mend: str) -> None:

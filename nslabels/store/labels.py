@@ -50,14 +50,14 @@ class SoftLabels:
 
 
 def open_labels(store: Store, iteration: Iteration) -> tables.Table:
-    return tables.get(store.uri(iteration.table), iteration.version)
+    return tables.get(store.uri(iteration.table), iteration.version, iteration.top_k)
 
 
 def id_digest(table: tables.Table) -> str:
     """Equal for two tables that have the same images in the same order."""
     digest = xxhash.xxh3_128()
-    for batch in table.to_batches(columns=["id"], scan_in_order=True):
-        digest.update(batch["id"].to_numpy().tobytes())
+    for batch in table.to_batches(columns=["id"], batch_size=tables.SCAN_ROWS, scan_in_order=True):
+        digest.update(batch["id"].to_numpy())
     return digest.hexdigest()
 
 
@@ -79,6 +79,13 @@ def translation(names: list[str], into: list[str]) -> tables.Ids:
     """For each of `names`, its index in `into`, or -1."""
     index = {name: position for position, name in enumerate(into)}
     return np.array([index.get(name, -1) for name in names], np.int64)
+
+
+def on_val(images: Images, labels: tables.ById, classes: list[str]) -> tuple[tables.Ids, tables.Ids]:
+    """The true and the given label ids of the val images that `labels` has. A class that it lacks is -1."""
+    val = images.with_labels("val")
+    said = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
+    return translation(val["true_label"].to_pylist(), classes)[said >= 0], said[said >= 0]
 
 
 def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iteration:

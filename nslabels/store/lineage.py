@@ -1,11 +1,9 @@
 """Walking back from a model to everything that it learnt from."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nslabels.store import Store, tables
+from nslabels.store import Store
 from nslabels.store.images import KNOWN, TRAINABLE, Images
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest, Model
@@ -75,8 +73,8 @@ def _from_others(store: Store, model: Model) -> list[Iteration]:
     return [iteration for iteration in iterations(store, model) if iteration.snapshot not in model.manifests]
 
 
-def trained_on(images: Images, models: list[Model], hashes: pa.Array) -> NDArray[np.bool_]:
-    """Which of `hashes` are those of an image that `models` or their ancestors trained on."""
+def learnt_from(images: Images, models: list[Model]) -> tuple[NDArray[np.bool_], int | None]:
+    """Whether `models` or their ancestors trained on each id; and the oldest version of `images` in their manifests."""
     store, seen = images.store, np.zeros(images.count, bool)
     family = ancestry(store, models)
     for version, in_run in {(model.images_version, model.run is not None) for model in family}:
@@ -86,12 +84,8 @@ def trained_on(images: Images, models: list[Model], hashes: pa.Array) -> NDArray
         # A student that was never stored wrote it, having learnt from manifests of the iterations in between.
         between = range(behind_snapshots(store, borrowed).number, borrowed.number)
         numbers |= {m.number for m in store.catalog.all(Manifest) if m.iteration in between and m.has_ids}
-    for number in numbers:
-        for batch in open_manifest(store, store.catalog.get(Manifest, number)).to_batches(columns=["id"]):
+    manifests = [store.catalog.get(Manifest, number) for number in numbers]
+    for manifest in manifests:
+        for batch in open_manifest(store, manifest).to_batches(columns=["id"]):
             seen[batch["id"].to_numpy()] = True
-
-    trained = np.zeros(len(hashes), bool)
-    for batch in images.table.to_batches(columns=["id", "hash"], batch_size=tables.FRAGMENT_ROWS):
-        used = batch["hash"].filter(seen[batch["id"].to_numpy()]).drop_null()
-        trained |= pc.is_in(hashes, used).to_numpy(zero_copy_only=False)
-    return trained
+    return seen, min((manifest.images_version for manifest in manifests), default=None)

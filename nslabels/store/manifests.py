@@ -4,18 +4,22 @@ import json
 import os
 import shlex
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from lance.fragment import FragmentMetadata
 
 from nslabels import places
 from nslabels.errors import NslabelsError, require
 from nslabels.store import Location, Store, tables
 from nslabels.store.records import Manifest
+from nslabels.threads import cores, grouped, map_ahead
 
 DEFAULT_PATH = "manifest.lance"
 SCHEMA = pa.schema(
@@ -31,27 +35,47 @@ class _Digest:
     def __init__(self) -> None:
         self._columns = [xxhash.xxh3_128() for _ in range(len(SCHEMA) + 1)]
 
-    def watch(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in filter(len, batches):
-            labels = batch["label"]
-            text = pc.binary_join(pa.ListArray.from_arrays([0, len(labels)], labels), "")[0].as_buffer()
-            numbers = [*(batch[name] for name in SCHEMA.names if name != "label"), pc.binary_length(labels)]
-            parts = [text, *(column.to_numpy(zero_copy_only=False) for column in numbers)]
-            for column, part in zip(self._columns, parts, strict=True):
-                column.update(part)
-            yield batch
+    def update(self, batch: pa.RecordBatch) -> None:
+        labels = batch["label"]
+        ends = np.frombuffer(labels.buffers()[1], np.int32, len(labels) + 1, 4 * labels.offset)
+        numbers = [batch[name].to_numpy(zero_copy_only=False) for name in SCHEMA.names if name != "label"]
+        parts = [labels.buffers()[2][ends[0] : ends[-1]], *numbers, np.diff(ends)]
+        for column, part in zip(self._columns, parts, strict=True):
+            column.update(part)
 
     def hex(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(column.digest() for column in self._columns))
 
 
-def save(store: Store, rows: Iterable[pa.RecordBatch], **lineage: Any) -> Manifest:
-    """Store `rows` as the next manifest. `lineage` is the fields of `Manifest` that say how they were chosen."""
-    name, digest = f"manifest_{uuid.uuid4().hex[:12]}", _Digest()
+def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lineage: Any) -> Manifest:
+    """Store the next manifest. `lineage` is the fields of `Manifest` that say how it was chosen.
+
+    `rows` are in id order, and have `id`, `label_id`, `conf`, `repeats` and perhaps `weight`.
+    """
+    name, digest, names = f"manifest_{uuid.uuid4().hex[:12]}", _Digest(), pa.array(classes)
     schema = SCHEMA.with_metadata({_MARK: json.dumps({"store": store.header.uuid, "table": name})})
-    reader = pa.RecordBatchReader.from_batches(schema, digest.watch(batch.cast(schema) for batch in rows))
+
+    def named(some: pa.RecordBatch) -> pa.RecordBatch:
+        weight = some["weight"] if "weight" in some.schema.names else np.ones(len(some), np.float32)
+        label = pc.take(names, some["label_id"], boundscheck=False)
+        return pa.record_batch([some["id"], label, some["conf"], some["repeats"], weight], schema=schema)
+
+    def write(group: list[pa.RecordBatch]) -> tuple[pa.Table, list[FragmentMetadata]]:
+        table = pa.Table.from_batches(map(named, group))
+        return table, tables.write(store.uri(name), table)
+
     try:
-        version = tables.pin(tables.replace(store.uri(name), reader, None))
+        groups, fragments, last = grouped(filter(len, rows), len, tables.FRAGMENT_ROWS // 2), [], -1
+        # One thread is always waiting for the disk.
+        with closing(map_ahead(write, groups, min(cores(), 6) + 1)) as written:
+            for table, some in written:
+                fragments += some
+                for batch in table.to_batches():
+                    ids = batch["id"].to_numpy()
+                    assert ids[0] > last and tables.ascending(ids)
+                    digest.update(batch)
+                    last = ids[-1]
+        version = tables.pin(tables.commit(store.uri(name), fragments, schema, None))
     except BaseException:
         places.remove(store.uri(name))
         raise
@@ -90,9 +114,14 @@ def check_destination(store: Store, out: Location) -> Path:
 
 
 def copy(store: Store, manifest: Manifest, path: Path) -> None:
-    rows = open_manifest(store, manifest).scanner(scan_in_order=True).to_reader()
+    """The files are not synced: a copy is checked when it is used, and the store has the original."""
+    original = open_manifest(store, manifest)
+    (path / "data").mkdir(parents=True, exist_ok=True)
+    for name in tables.digests(original):
+        places.download(f"{store.uri(manifest.table)}/data/{name}", path / "data" / name)
+    fragments = [fragment.metadata for fragment in original.get_fragments()]
+    table = tables.commit(str(path), fragments, original.schema, tables.find(str(path)))
     # The store keeps every manifest, so the copy's own history is only weight.
-    table = tables.replace(str(path), rows, tables.find(str(path)))
     table.cleanup_old_versions(retain_versions=1, error_if_tagged_old_versions=False)
 
 
@@ -123,8 +152,8 @@ def identify(store: Store, location: Location) -> Manifest:
 def digest_of(table: tables.Table) -> str:
     digest = _Digest()
     if table.schema.equals(SCHEMA):
-        for _ in digest.watch(table.to_batches(scan_in_order=True)):
-            pass
+        for batch in filter(len, table.to_batches(scan_in_order=True)):
+            digest.update(batch)
     return digest.hex()
 
 

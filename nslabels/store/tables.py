@@ -23,7 +23,10 @@ from nslabels.errors import NslabelsError, first_line
 Ids = NDArray[np.int64]
 Table = lance.LanceDataset
 FRAGMENT_ROWS = 1 << 20
+SCAN_ROWS = 1 << 17  # in a batch: Lance's default makes a scan of narrow columns up to four times slower
+_SCAN_VALUES = 1 << 20
 _MOST_SMALL_FRAGMENTS = 16
+_DENSE = 16  # rows are read as a range if one in this many is wanted
 _DIGESTS = b"nslabels.files"
 
 
@@ -31,10 +34,11 @@ class Conflict(NslabelsError):
     """Another writer changed the table after we read it."""
 
 
-def find(uri: str, version: int | None = None) -> Table | None:
-    """A version of a table, by default the newest, if there is one."""
+def find(uri: str, version: int | None = None, width: int = 1) -> Table | None:
+    """A version of a table, by default the newest, if there is one. `width` is the length of its rows' lists."""
+    scan = {"batch_size": min(SCAN_ROWS, _SCAN_VALUES // width)}
     try:
-        return lance.dataset(uri, version, storage_options=places.lance_options(uri))
+        return lance.dataset(uri, version, storage_options=places.lance_options(uri), default_scan_options=scan)
     except (ValueError, OSError) as error:
         if "was not found" in str(error):
             return None
@@ -43,12 +47,12 @@ def find(uri: str, version: int | None = None) -> Table | None:
         if version or newest is None or newest.stat().st_size:
             raise NslabelsError(f"Can't open {uri}: {first_line(error)}") from None
         newest.unlink(missing_ok=True)
-        return find(uri)
+        return find(uri, None, width)
 
 
-def get(uri: str, version: int | None = None) -> Table:
+def get(uri: str, version: int | None = None, width: int = 1) -> Table:
     """A table that the catalogue says is there."""
-    table = find(uri, version)
+    table = find(uri, version, width)
     if table is None:
         raise NslabelsError(f"{uri} is missing. Restore it; `nslabels verify` lists all that is damaged.")
     return table
@@ -148,7 +152,29 @@ def pin(table: Table) -> int:
 
 
 def ids(table: Table, where: str | None = None) -> Ids:
-    return np.sort(table.to_table(columns=["id"], filter=where)["id"].to_numpy())
+    found: Ids = table.to_table(columns=["id"], filter=where, batch_size=SCAN_ROWS)["id"].to_numpy()
+    return found if ascending(found) else np.sort(found)
+
+
+def arrays(table: Table, columns: list[str]) -> list[NDArray[Any]]:
+    """Whole columns of numbers, in half the memory that going through one Arrow table takes."""
+    empty = table.schema.empty_table()
+    whole, start = [np.empty(table.count_rows(), empty[name].to_numpy().dtype) for name in columns], 0
+    for batch in table.to_batches(columns, scan_in_order=True):
+        for values, column in zip(whole, batch.columns, strict=True):
+            values[start : start + len(batch)] = column.to_numpy()
+        start += len(batch)
+    return whole
+
+
+def ascending(values: Ids) -> bool:
+    return bool((values[1:] > values[:-1]).all())
+
+
+def distinct(values: Ids) -> Ids:
+    """`np.unique`, which hashes, is fifty times slower on a million ids."""
+    ordered = values if ascending(values) else np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def list_column(matrix: NDArray[Any]) -> pa.ListArray:
@@ -164,6 +190,20 @@ def matrix(column: pa.ChunkedArray | pa.Array) -> NDArray[Any]:
     return values.reshape(len(lists), -1)
 
 
+def take(table: Table, positions: Ids, columns: Sequence[str]) -> pa.Table:
+    """The rows at these positions, in the order asked; all null for a position of -1."""
+    found, schema = distinct(positions[positions >= 0]), table.schema
+    # Reading a range is many times faster for each row, but the rows between must be narrow.
+    narrow = all(pa.types.is_primitive(kind := schema.field(name).type) or kind == pa.string() for name in columns)
+    if len(found) and (span := int(found[-1] - found[0]) + 1) <= len(found) * (_DENSE if narrow else 1):
+        rows, places = table.to_table(list(columns), offset=int(found[0]), limit=span), positions - found[0]
+    else:
+        rows, places = table.take(pa.array(found), columns=list(columns)), np.searchsorted(found, positions)
+    if len(rows) == len(found) == len(positions) and ascending(positions):
+        return rows
+    return rows.take(pa.array(places, mask=positions < 0))
+
+
 class ById:
     """Random access by id, whatever order a compaction has left the rows in.
 
@@ -173,9 +213,10 @@ class ById:
     def __init__(self, table: Table) -> None:
         self.table = table
         runs, offset = [np.empty((3, 0), np.int64)], 0
-        for batch in table.to_batches(columns=["id"], batch_size=FRAGMENT_ROWS, scan_in_order=True):
+        for batch in table.to_batches(columns=["id"], batch_size=SCAN_ROWS, scan_in_order=True):
             found = batch["id"].to_numpy()
-            starts = np.flatnonzero(np.diff(found, prepend=-2) != 1)
+            whole = found[-1] - found[0] == len(found) - 1 and ascending(found)
+            starts = np.zeros(1, int) if whole else np.flatnonzero(np.diff(found, prepend=-2) != 1)
             runs.append(np.stack([found[starts], starts + offset, np.diff(starts, append=len(found))]))
             offset += len(found)
         joined = np.concatenate(runs, axis=1)
@@ -195,7 +236,4 @@ class ById:
 
     def take(self, wanted: Ids, columns: Sequence[str]) -> pa.Table:
         """One row for each id, in the order asked; all null for an id that the table lacks."""
-        positions = self.positions(wanted)
-        distinct = np.unique(positions[positions >= 0])
-        rows = self.table.take(pa.array(distinct), columns=list(columns))
-        return rows.take(pa.array(np.searchsorted(distinct, positions), mask=positions < 0))
+        return take(self.table, self.positions(wanted), columns)

@@ -15,11 +15,12 @@ from nslabels import places
 from nslabels.errors import listing, require
 from nslabels.inline import Inline
 from nslabels.store import Location, Store, embeddings, model_files, tables
+from nslabels.store.crops import PREFIX
 from nslabels.store.images import Images
 from nslabels.store.records import Claim, Iteration, Manifest, Model, Record, Run
 
 IDLE_MINUTES = 15.0
-_OURS = re.compile(r"(catalog|images|failures|(labels|embeddings)_\d+|(manifest|blobs|answers)_\w+)\.lance")
+_OURS = re.compile(r"(catalog|images|failures|(labels|embeddings)_\d+|(manifest|blobs|answers|crops)_\w+)\.lance")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class _Item:
 def gc(
     *iterations: int,
     manifests: bool = False,
+    crops: bool = False,
     idle: float = IDLE_MINUTES,
     yes: bool = False,
     store: Location | None = None,
@@ -49,6 +51,7 @@ def gc(
     Args:
         iterations: Complete iterations to remove too. One that a manifest needs is kept.
         manifests: Give up those iterations' manifests with them, which can then not be trained on again.
+        crops: Also remove what `keep_crops` has stored. A job that is reading them will fail, and can be resumed.
         idle: Spare unfinished work that has changed in this many minutes, since it may still be running.
         yes: Really remove it.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
@@ -56,7 +59,8 @@ def gc(
     require(idle >= 0, "--idle must be at least 0.")
     require(iterations or not manifests, "--manifests goes with the numbers of the iterations to remove.")
     survey = _Survey(Store.open(store), idle)
-    items = [*survey.named(iterations, manifests), *survey.unfinished(), *survey.leftovers(), *survey.old_versions()]
+    items = [*survey.named(iterations, manifests), *(survey.crops() if crops else ())]
+    items += [*survey.unfinished(), *survey.leftovers(), *survey.old_versions()]
     if yes and items:
         survey.store.upgrade()
         for item in items:
@@ -102,6 +106,10 @@ class _Survey:
                 what = f"manifest {manifest.number}" + ", but for its ids" * ids
                 yield self._take(what, [f"{manifest.table}.lance"] * (not ids), manifest, has_ids=ids)
             yield self._take(f"iteration {iteration.number}", _tables_of(iteration), iteration)
+
+    def crops(self) -> Iterator[_Item]:
+        for folder in [name for name in self._folders if re.fullmatch(rf"{PREFIX}[0-9a-f]{{16}}\.lance", name)]:
+            yield self._take(folder, [folder])
 
     def unfinished(self) -> Iterator[_Item]:
         catalog = self.store.catalog

@@ -11,7 +11,7 @@ from nslabels import places
 from nslabels.errors import first_line, listing
 from nslabels.inline import Inline
 from nslabels.progress import Callback, Reporter
-from nslabels.store import Location, Store, embeddings, labels, location_of, manifests, model_files, tables
+from nslabels.store import Location, Store, crops, embeddings, labels, location_of, manifests, model_files, tables
 from nslabels.store.failures import Failure
 from nslabels.store.files import Files
 from nslabels.store.images import GONE, Images
@@ -80,7 +80,7 @@ class _Audit:
         for version in [*sorted(pinned), *([None] if places.is_folder(store.uri("images")) else [])]:
             self.check("images", partial(self._images_table, store, version))
         for name in places.children(store.path):
-            if name.startswith(("answers_", "failures")):
+            if name.startswith(("answers_", "failures", crops.PREFIX)):
                 self.check(name, partial(self._if_committed, f"{store.path}/{name}"))
         for iteration in iterations:
             self.check(f"iteration {iteration.number}", partial(self._iteration, store, iteration))

@@ -15,7 +15,7 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 
 # Forward FLOPs of a whole job above which compiling wins. Going by FLOPs rather than by a clock keeps runs
 # repeatable. Compiling takes about 20 s for inference and 60 s for training.
-_WORTH_COMPILING = {("cpu", False): 4e13, ("cpu", True): 4e13, ("cuda", False): 3e15, ("cuda", True): 3e15}
+_WORTH_COMPILING = {("cpu", False): 2e13, ("cpu", True): 4e13, ("cuda", False): 3e15, ("cuda", True): 3e15}
 
 
 def count_flops(network: nn.Module, shape: tuple[int, int, int]) -> int:
@@ -26,36 +26,44 @@ def count_flops(network: nn.Module, shape: tuple[int, int, int]) -> int:
     return counter.get_total_flops()
 
 
-def worth_compiling(device: torch.device, flops: float, *, training: bool) -> bool:
+def worth_compiling(device: torch.device, precision: str, flops: float, *, training: bool) -> bool:
+    if (device.type, precision, training) == ("cpu", "fp32", False):
+        return False  # with batch norm folded, it is as fast already
     return flops > _WORTH_COMPILING.get((device.type, training), float("inf"))
 
 
 class Compiled:
     """A network that runs compiled, or eagerly where compiling fails. Make the first call from one thread.
 
-    Unless it is `frozen`, torch reuses the compiled code for any later network of the same architecture.
+    Unless it is `frozen`, torch reuses the compiled code for any later network of the same architecture. With
+    `graphs`, a GPU replays it as a CUDA graph, so each call overwrites the output of the one before.
     """
 
-    def __init__(self, network: nn.Module, reporter: Reporter, *, frozen: bool) -> None:
+    def __init__(self, network: nn.Module, reporter: Reporter, *, frozen: bool, graphs: bool) -> None:
         self._network, self._reporter, self._frozen = network, reporter, frozen
-        self._forward: Forward | None = None
+        self._graphs = graphs and next(network.parameters()).is_cuda
+        self._forward: Forward = torch.compile(network, dynamic=False, mode="reduce-overhead" if self._graphs else None)
+        self._trials = 3 if self._graphs else 1  # a graph is recorded only after a call or two
+        reporter.note("Compiling the model, which this job is long enough to repay.")
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if self._forward is not None:
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        if not self._trials:
             return self._forward(x)
-        self._reporter.note("Compiling the model, which this job is long enough to repay.")
         try:
             # Imported here because it takes a second.
             from torch._inductor import config
 
-            # Freezing folds batch norm into the convolutions and packs their weights once.
+            # Freezing packs the weights once, and fuses what follows a convolution into it.
             patch: Any = config.patch(freezing=self._frozen)
             with patch:
-                self._forward = torch.compile(self._network, dynamic=False)
-                return self(x)
+                output = self._forward(x)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no C++ compiler, no Triton, or a model that can't be traced
             self._reporter.note(f"Running without compilation, which failed: {first_line(error)}")
-            self._forward = self._network
-            return self(x)
+            self._forward, self._trials = self._network, 0
+            return self._network(x)  # type: ignore[no-any-return]
+        self._trials -= 1
+        return output

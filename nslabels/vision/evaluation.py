@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from nslabels.comparison import Comparison, compare, proportion
+from nslabels.comparison import Comparison, proportion
 from nslabels.errors import require
 from nslabels.exchange.sheets import read_classes
 from nslabels.inline import Inline
@@ -130,12 +130,12 @@ def eval(
         scores = [replace(score, interval=_widened(score.accuracy, stressed.trials.images)) for score in scores]
     else:
         if isinstance(found, published.Folder):
-            exam = exams.folder_exam(opened, where, found, records)
+            exam = exams.folder_exam(opened, where, found, records, reporter)
             classifiers = [
                 exams.for_folder(each, sorted(set(found.classes)), reporter, only=True) for each in classifiers
             ]
         else:
-            exam = scoring.split_exam(Images(opened), split, records)
+            exam = scoring.split_exam(Images(opened), split, records, reporter)
         exams.check(exam, classifiers, reporter)
         panel = Panel(opened, classifiers, place, prepare, where, reporter)
         exam, scores, pairs, failed = _clean(exam, panel.predictors[:count], reporter)
@@ -184,13 +184,8 @@ def _clean(
         reporter.note(failures.describe(failed))
         if exam.store:
             failures.update(exam.store, failed)
-    exam = replace(exam, ids=exam.ids[usable], truth=exam.truth[usable])
-    named = [(predictor.classifier, each) for predictor, each in zip(predictors, marks, strict=True)]
-    scores = [scoring.score(model, exam.truth, each.right[usable], each.confs[usable]) for model, each in named]
-    pairs = [
-        compare(scores[0].name, marks[0].right[usable], model.name, each.right[usable]) for model, each in named[1:]
-    ]
-    return exam, scores, pairs, len(failed)
+    sitting = scoring.Sitting(exam, [predictor.classifier for predictor in predictors], marks)
+    return sitting.exam, sitting.scores, [sitting.compare(model, 0) for model in range(1, len(marks))], len(failed)
 
 
 def _sampled(exam: Exam, limit: int, seed: int, reporter: Reporter) -> Exam:

@@ -8,7 +8,8 @@ import pyarrow as pa
 from nslabels.errors import listing, require
 from nslabels.pixels import content_hash
 from nslabels.progress import Reporter
-from nslabels.store import Store, lineage
+from nslabels.selection.overlap import contents_trained_on
+from nslabels.store import Store
 from nslabels.store.files import File, Loose
 from nslabels.store.images import Images
 from nslabels.store.records import Model
@@ -17,13 +18,13 @@ from nslabels.vision.robustness.published import CIFAR_CLASSES, Folder, Stressed
 from nslabels.vision.scoring import Exam
 
 
-def folder_exam(store: Store, name: str, folder: Folder, models: list[Model]) -> Exam:
+def folder_exam(store: Store, name: str, folder: Folder, models: list[Model], reporter: Reporter) -> Exam:
     files, ids = Loose(folder.paths), np.arange(len(folder.paths))
     seen = np.zeros(len(ids), bool)
     if models:
         read = (files.read(one)[0] for one in ids[:, None])
         hashes = [content_hash(file.data) if isinstance(file, File) else "" for file in read]
-        seen = lineage.trained_on(Images(store), models, pa.array(hashes))
+        seen = contents_trained_on(Images(store), models, pa.array(hashes), reporter)
     truth = np.array(folder.classes, object)
     return Exam(name=name, store=None, files=files, ids=ids[~seen], truth=truth[~seen], trained_on=int(seen.sum()))
 

@@ -1,13 +1,12 @@
 """Decoded images kept on the device, for work that reads them many times."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from nslabels.store.failures import Failure
-from nslabels.store.tables import Ids
+from nslabels.store.tables import Ids, distinct
 from nslabels.vision.hardware import send
 from nslabels.vision.loading import Batch, Loader
 
@@ -36,7 +35,7 @@ class Held:
         return [self._failed[image] for image in ids[np.isin(ids, list(self._failed))]]
 
     def load(self, ids: Ids) -> Batch:
-        if len(new := np.unique(self.lacks(ids))):
+        if len(new := distinct(self.lacks(ids))):
             batch, slots = self._loader.load(new), np.searchsorted(self.ids, new)
             self._pixels[send(slots, self._pixels.device)] = batch.claim().permute(0, 2, 3, 1)
             self._failed |= {failure.id or 0: failure for failure in batch.failures}
@@ -58,15 +57,14 @@ class Holder:
     def hold(self, loader: Loader, ids: Ids) -> Held | None:
         """None if they don't fit."""
         view, device = loader.preprocessing, loader.device
-        geometry = replace(view, input_size=(3, *view.size), mean=(), std=())
-        held = self._sets.pop(geometry, None)
+        held = self._sets.pop(view.geometry, None)
         self._sets = dict(list(self._sets.items())[-1:])
         if held is None or not np.isin(ids, held.ids).all():
             room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else HELD_BYTES
             most = (room - sum(other.nbytes for other in self._sets.values())) // (3 * math.prod(view.size))
             if len(ids) > most:
                 return None
-            roomy = np.union1d(ids, self._expected[: most + 1])
-            held = Held(loader, roomy if len(roomy) <= most else np.unique(ids))
-        self._sets[geometry] = held
+            roomy = distinct(np.concatenate([ids, self._expected[: most + 1]]))
+            held = Held(loader, roomy if len(roomy) <= most else distinct(ids))
+        self._sets[view.geometry] = held
         return held

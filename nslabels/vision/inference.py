@@ -39,6 +39,7 @@ def infer(
     teacher: str | None = None,
     extend: bool = False,
     embeddings: bool = False,
+    keep_crops: bool = False,
     top_k: int = TOP_K,
     precision: Precision = "auto",
     device: str | None = None,
@@ -58,6 +59,7 @@ def infer(
             settings. Manifests made from it stay as they are.
         embeddings: Also keep the teacher's features. They give `similar`, each image's `distance` to the labelled
             ones, and the near-copies of held-out images, which are kept out of training from then on.
+        keep_crops: Store each image at the teacher's size, uncompressed. Later passes at that size skip decoding.
         top_k: How many classes' probabilities to keep for each image.
         precision: `auto` is half precision where the hardware has it.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
@@ -111,7 +113,7 @@ def infer(
         added, started = ranks.lead(register), time.perf_counter()
         ranks.require_store(opened)
         labelling = Labelling(opened, predictor, ranks, reporter, top_k=top_k, extended=extended, embeddings=embeddings)
-        iteration = labelling.run()
+        iteration = labelling.run(crops=keep_crops)
     return Inferred(
         iteration=iteration.number,
         teacher=classifier.name,

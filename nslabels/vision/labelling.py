@@ -19,6 +19,7 @@ from nslabels.store.labels import LabelWriter, plan_iteration
 from nslabels.store.records import Iteration
 from nslabels.store.tables import Ids
 from nslabels.vision import models
+from nslabels.vision.cropping import keep_crops
 from nslabels.vision.embedding import Embedder
 from nslabels.vision.prediction import Predictor
 from nslabels.vision.ranks import Ranks
@@ -76,8 +77,12 @@ class Labelling:
         self.resumed = len(done)
         self.failed: list[Failure] = []
 
-    def run(self) -> Iteration:
-        writer, reporter = self._writer, self._reporter
+    def run(self, *, crops: bool = False) -> Iteration:
+        """With `crops`, first store each image at the teacher's size."""
+        writer, reporter, predictor = self._writer, self._reporter, self._predictor
+        if crops:
+            view = predictor.classifier.preprocessing
+            self._ranks.lead(lambda: keep_crops(self._images, view, predictor.device, reporter))
         if self._done and not writer.iteration.complete:
             reporter.note(
                 f"Resuming iteration {writer.iteration.number} after {self._done:,} of {self._total:,} images."

@@ -3,8 +3,9 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from nslabels.pixels.unusable import Unusable
 from nslabels.store.failures import Failure
 from nslabels.store.files import File, Reader
 from nslabels.store.tables import Ids
-from nslabels.threads import Item, Result, cores, map_ahead
+from nslabels.threads import Item, Result, cores, grouped, map_ahead
+from nslabels.vision.hardware import send
 from nslabels.vision.preprocessing import Preprocessing
 
 _MOST_THREADS = 16
@@ -54,27 +56,46 @@ class Loader:
         self._files, self.preprocessing = files, preprocessing
         # MPS has no decoder, and is not safe to use from threads: its consumer moves the batch.
         self.device = device if device.type == "cuda" else torch.device("cpu")
-        self._local = threading.local()
+        self._local, self._crops = threading.local(), files.crops(preprocessing.geometry)
+        self._kernel = _ragged_kernel(preprocessing, device) if device.type == "cuda" else None
         self._decoders = threading.Semaphore(_GPU_DECODERS if device.type == "cuda" else _MOST_THREADS)
 
     def load(self, ids: Ids) -> Batch:
-        files = self._files.read(ids)
         with self._stream():
             out = torch.zeros(len(ids), *self.preprocessing.size, 3, dtype=torch.uint8, device=self.device)
+            missing = self._fill_from_crops(ids, out)
             out = out.permute(0, 3, 1, 2)
-            readable = {row: file for row, file in enumerate(files) if isinstance(file, File)}
-            direct = {row: file for row, file in readable.items() if self._is_direct(file)}
-            others = {row: file for row, file in readable.items() if row not in direct}
-            for group in _groups(direct, _PIXELS_AT_ONCE[self.device.type]):
-                with self._decoders:
-                    others |= self._decode_jpegs(group, out)
-            for group in _groups(others, _PIXELS_AT_ONCE["cpu"]):
-                for row, failure in self._decode_others(group, out).items():
-                    files[row] = failure
+            files = self._files.read(ids[missing]) if len(missing) else []
+            failures = self._decode(dict(zip(missing.tolist(), files, strict=True)), out)
             if out.is_cuda:
                 torch.cuda.current_stream(self.device).synchronize()
-        failures = [file for file in files if isinstance(file, Failure)]
-        return Batch(ids, out, np.array([isinstance(file, File) for file in files]), failures)
+        usable = np.ones(len(ids), bool)
+        usable[list(failures)] = False
+        return Batch(ids, out, usable, [failures[row] for row in sorted(failures)])
+
+    def _fill_from_crops(self, ids: Ids, out: torch.Tensor) -> Ids:
+        """Returns the rows of (n, h, w, 3) that are still to be decoded."""
+        kept = self._crops.positions(ids) >= 0 if self._crops else np.zeros(len(ids), bool)
+        if self._crops and kept.any():
+            # Staging memory that is pinned makes the copy to a GPU several times faster.
+            staged = torch.empty(int(kept.sum()), out[0].numel(), dtype=torch.uint8, pin_memory=out.is_cuda)
+            for row, value in zip(staged.numpy(), self._crops.take(ids[kept], ["rgb"])["rgb"], strict=True):
+                row[:] = np.frombuffer(value.as_buffer(), np.uint8)
+            out.flatten(1)[send(np.flatnonzero(kept), self.device)] = staged.to(self.device, non_blocking=True)
+        return np.flatnonzero(~kept)
+
+    def _decode(self, files: dict[int, File | Failure], out: torch.Tensor) -> dict[int, Failure]:
+        """Fill these rows of `out`, and return those that failed."""
+        failures = {row: file for row, file in files.items() if isinstance(file, Failure)}
+        readable = {row: file for row, file in files.items() if isinstance(file, File)}
+        direct = {row: file for row, file in readable.items() if self._is_direct(file)}
+        others = {row: file for row, file in readable.items() if row not in direct}
+        for group in _groups(direct, _PIXELS_AT_ONCE[self.device.type]):
+            with self._decoders:
+                others |= self._decode_jpegs(group, out)
+        for group in _groups(others, _PIXELS_AT_ONCE["cpu"]):
+            failures |= self._decode_others(group, out)
+        return failures
 
     def _stream(self) -> AbstractContextManager[object]:
         """Each thread has a CUDA stream of its own, so that decoding overlaps the model."""
@@ -106,9 +127,15 @@ class Loader:
     def _decode_jpegs(self, files: dict[int, File], out: torch.Tensor) -> dict[int, File]:
         """Decode with libjpeg-turbo or nvJPEG. Returns the files that were refused, for Pillow to judge."""
         encoded = [torch.frombuffer(bytearray(file.data), dtype=torch.uint8) for file in files.values()]
+        view = self.preprocessing
         try:
             decoded = decode_jpeg(encoded, device=self.device)
-            self._place({row: image.permute(1, 2, 0) for row, image in zip(files, decoded, strict=True)}, out)
+            images = {row: image.permute(1, 2, 0) for row, image in zip(files, decoded, strict=True)}
+            if self._kernel and (usual := [row for row in images if view.covers(*images[row].shape[:2])]):
+                self._kernel(out, {row: images.pop(row) for row in usual}, view)
+            self._place(images, out)
+            if out.is_cuda:  # the decoder's own stream may reuse these images' memory once they are dropped
+                torch.cuda.current_stream(self.device).synchronize()
         except RuntimeError:  # a bad file, and it does not say which; or no room on the GPU
             return files
         return {}
@@ -156,12 +183,20 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Ge
 
 
 def _groups(files: dict[int, File], most_pixels: int) -> Iterator[dict[int, File]]:
-    group, size = {}, 0
-    for row, file in files.items():
-        group[row] = file
-        size += file.width * file.height
-        if size >= most_pixels:
-            yield group
-            group, size = {}, 0
-    if group:
-        yield group
+    return map(dict, grouped(files.items(), lambda item: item[1].width * item[1].height, most_pixels))
+
+
+@cache
+def _ragged_kernel(view: Preprocessing, device: torch.device) -> Callable[..., None] | None:
+    """The kernel, if Triton can build it here and it agrees with torch."""
+    shape = 2 * view.size[0] + 1, 2 * view.size[1] + 1
+    image = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)).to(device)
+    out = image.new_zeros(1, *view.size, 3).permute(0, 3, 1, 2)
+    with suppress(Exception):  # no Triton, or no C compiler for its launcher
+        from nslabels.vision.ragged import crop_into
+
+        if view.covers(*shape):
+            crop_into(out, {0: image}, view)
+            if (out.int() - view.crop(image.permute(2, 0, 1)[None])).abs().max() <= 1:
+                return crop_into
+    return None

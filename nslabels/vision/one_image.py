@@ -10,8 +10,8 @@ from nslabels.store import Store
 from nslabels.store.files import read_file
 from nslabels.store.records import Iteration
 from nslabels.vision import models
-from nslabels.vision.prediction import WithFeatures
 from nslabels.vision.preprocessing import Normalize
+from nslabels.vision.serving import WithFeatures
 
 
 @torch.no_grad()

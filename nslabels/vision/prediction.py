@@ -1,13 +1,12 @@
 """Running a classifier over stored images, clean and as fast as the device allows."""
 
-import copy
 import math
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
-from typing import Any
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,11 +21,12 @@ from nslabels.store.files import Reader
 from nslabels.store.labels import SoftLabels
 from nslabels.store.tables import Ids
 from nslabels.vision.compiling import Compiled, Forward, count_flops, worth_compiling
-from nslabels.vision.hardware import DTYPES, autocast, tune
+from nslabels.vision.hardware import autocast, tune
 from nslabels.vision.holding import Holder
 from nslabels.vision.loading import Batch, Loader, in_parallel
-from nslabels.vision.models import Classifier, has_batch_norm
-from nslabels.vision.preprocessing import Normalize, luma
+from nslabels.vision.models import Classifier
+from nslabels.vision.preprocessing import luma
+from nslabels.vision.serving import WithFeatures, serving_network
 
 # No batch spans two blocks of ids, so an image's batch does not depend on where a job began.
 BLOCK = 4096
@@ -34,8 +34,6 @@ BLOCK = 4096
 _BATCH_PIXELS = {"cpu": 4 * 224**2, "mps": 64 * 224**2, "cuda": 256 * 224**2}
 _NEVER_COMPILE_BELOW = 500  # images
 _PATTERN_SIDE = 32
-# How deep the middle features are. The last ones have learnt to put every image near some class, foreign or not.
-_MIDDLE = 0.7
 
 
 @dataclass(frozen=True)
@@ -49,45 +47,12 @@ class Prediction:
     patterns: torch.Tensor  # a grey thumbnail less its mean: the product of two is their correlation
 
 
-class WithFeatures(nn.Module):
-    """Gives one row for each image: its logits, the `width` features before them, and its pooled middle features."""
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network, self.width = network, getattr(network, "head_hidden_size", None) or network.num_features
-        levels = len(getattr(network, "feature_info", [])) if hasattr(network, "forward_intermediates") else 0
-        self._level = round(_MIDDLE * (levels - 1)) if levels else None
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._level is None:
-            maps, middle = self.network.forward_features(x), None
-        else:
-            maps, (middle,) = self.network.forward_intermediates(x, indices=[self._level])
-        features = self.network.forward_head(maps, pre_logits=True).flatten(1)
-        parts = self.network.forward_head(maps), features, features if middle is None else middle.float().mean((2, 3))
-        return torch.cat([part.float() for part in parts], 1)
-
-
-class _FullPrecision(nn.Module):
-    """Keeps the head out of half precision, whose few digits would make confidences tie."""
-
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            logits: torch.Tensor = self.inner(x.float())
-        return logits
-
-
-class _Columns(nn.Module):
-    def __init__(self, columns: list[int]) -> None:
-        super().__init__()
-        self.columns = nn.Buffer(torch.tensor(columns))
-
-    def forward(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits[:, self.columns]
+class _Started(NamedTuple):
+    batch: Batch
+    pixels: torch.Tensor
+    outputs: torch.Tensor
+    summary: torch.Tensor  # on the CPU, once it is `ready`
+    ready: Any
 
 
 class Predictor:
@@ -124,7 +89,7 @@ class Predictor:
     def expect(self, count: int) -> None:
         """Compile the model, if that many images repay it."""
         if isinstance(self._fast, nn.Module) and self._should_compile(count):
-            self._fast = Compiled(self._fast, self._reporter, frozen=self._holder is None)
+            self._fast = Compiled(self._fast, self._reporter, frozen=self._holder is None, graphs=True)
 
     def edges(self, ids: Ids) -> Ids:
         """Where in `ids`, which are sorted, each batch starts and the last one ends."""
@@ -139,7 +104,9 @@ class Predictor:
         batches = (ids[start:end] for start, end in pairwise(self.edges(ids)))
         if self.device.type != "cpu":
             with closing(in_parallel(load, batches)) as loaded:
-                yield from (self._label(batch, top_k) for batch in loaded)
+                # The device has the next batch to work on while this one's labels are stored.
+                started = (self._start(batch, top_k) for batch in loaded)
+                yield from (self._finish(this, top_k) for this, _ in pairwise(chain(started, [None])) if this)
             return
         # On a CPU, threads that each decode and run their own small batch beat all cores on one large batch.
         for part in (islice(batches, 1), batches):  # the first runs alone, to compile
@@ -155,49 +122,49 @@ class Predictor:
     def _should_compile(self, count: int) -> bool:
         if self._compile is not None or count < _NEVER_COMPILE_BELOW:
             return bool(self._compile)
-        network = self.classifier.network
-        if (self.device.type, self.precision) == ("cpu", "fp32") and not has_batch_norm(network):
-            return False  # it is all matrix products, which compiling does not speed up
-        flops = count_flops(network, self.classifier.preprocessing.input_size)
-        return worth_compiling(self.device, flops * count, training=False)
+        flops = count_flops(self.classifier.network, self.classifier.preprocessing.input_size)
+        return worth_compiling(self.device, self.precision, flops * count, training=False)
 
     def _prepared(self, precision: str) -> nn.Module:
-        network = copy.deepcopy(self.classifier.network).eval().requires_grad_(False)
-        if precision != "fp32":
-            head = network.get_classifier()  # type: ignore[operator]
-            for name, module in list(network.named_modules()):
-                if type(module) in (nn.Conv2d, nn.Linear) and module is not head:
-                    module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
-                elif module is head and type(head) is nn.Linear:
-                    network.set_submodule(name, _FullPrecision(head))
-        whole = nn.Sequential(
-            Normalize(self.classifier.preprocessing), WithFeatures(network) if self.features else network
-        )
-        if self.classifier.columns is not None:
-            whole.append(_Columns(self.classifier.columns))
-        return whole.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return serving_network(self.classifier, precision, features=self.features).to(self.device)
+
+    def _label(self, batch: Batch, top_k: int) -> Prediction:
+        return self._finish(self._start(batch, top_k), top_k)
 
     @torch.no_grad()
-    def _label(self, batch: Batch, top_k: int) -> Prediction:
+    def _start(self, batch: Batch, top_k: int) -> _Started:
+        """Queue a batch's work on the device, without waiting for it."""
         pixels = batch.claim().to(self.device)
-        logits = self._logits(pixels)
-        finite = logits.isfinite().all(1).cpu().numpy()
-        if not finite.all() and self.precision != "fp32":  # an overflow, perhaps
+        outputs = self._logits(pixels)
+        summary = self._summary(outputs, top_k).to("cpu", non_blocking=pixels.is_cuda)
+        ready = torch.cuda.current_stream(self.device).record_event() if pixels.is_cuda else None
+        return _Started(batch, pixels, outputs, summary, ready)
+
+    def _summary(self, outputs: torch.Tensor, top_k: int) -> torch.Tensor:
+        """In one tensor, for one copy: 1 if the outputs are finite, margin, entropy, top probabilities, top ids."""
+        probs = outputs[:, : len(self.classifier.classes)].softmax(1)
+        top = probs.topk(max(top_k, 2))
+        figures = outputs.isfinite().all(1), top.values[:, 0] - top.values[:, 1], torch.special.entr(probs).sum(1)
+        return torch.column_stack([*figures, top.values[:, :top_k], top.indices[:, :top_k]])
+
+    @torch.no_grad()
+    def _finish(self, started: _Started, top_k: int) -> Prediction:
+        batch, pixels, logits, summary, ready = started
+        if ready:
+            ready.synchronize()
+        if not (finite := summary[:, 0].bool()).all() and self.precision != "fp32":  # an overflow, perhaps
             logits[~finite] = self.exact(pixels[~finite])
-            finite = logits.isfinite().all(1).cpu().numpy()
-        if broken := batch.ids[batch.usable & ~finite].tolist():
+            summary = self._summary(logits, top_k).cpu()
+        if broken := batch.ids[batch.usable & (summary.numpy()[:, 0] == 0)].tolist():
             raise NslabelsError(
                 f"{self.classifier.name} gives NaN or infinite outputs, even in fp32, for the image with id "
                 f"{broken[0]}. Its weights are damaged or its training diverged: use another model."
             )
-        classes = len(self.classifier.classes)
-        probs = logits[:, :classes].softmax(1)
-        top = probs.topk(max(top_k, 2))
-        margin, entropy = top.values[:, 0] - top.values[:, 1], torch.special.entr(probs).sum(1)
-        parts = (top.indices[:, :top_k].int(), top.values[:, :top_k], margin, entropy)
-        labels = SoftLabels(batch.ids[batch.usable], *(part.cpu().numpy()[batch.usable] for part in parts))
+        _, margin, entropy, top_probs, top_ids = np.hsplit(summary.numpy()[batch.usable], [1, 2, 3, 3 + top_k])
+        labels = SoftLabels(batch.ids[batch.usable], top_ids.astype(np.int32), top_probs, margin[:, 0], entropy[:, 0])
         if not self.features:
             return Prediction(labels, batch.failures, *[torch.empty(0)] * 3)
+        classes = len(self.classifier.classes)
         grey = functional.interpolate(luma(pixels), _PATTERN_SIDE, mode="bilinear", antialias=True).flatten(1)
         # A nearly blank image has no pattern to speak of, and gets a short vector that matches nothing.
         patterns = functional.normalize(grey - grey.mean(1, keepdim=True), eps=2.0 * _PATTERN_SIDE)

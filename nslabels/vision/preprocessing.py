@@ -48,6 +48,12 @@ class Preprocessing:
     def size(self) -> tuple[int, int]:
         return self.input_size[1:]
 
+    @property
+    def geometry(self) -> tuple[object, ...]:
+        """All that `crop` depends on."""
+        border = self.mean if self.crop_mode == "border" else None
+        return self.size, self.interpolation, float(self.crop_pct), self.crop_mode, border
+
     def resized(self, height: int, width: int) -> tuple[int, int]:
         """The size that a whole image is scaled to before the centre crop. The rounding is timm's, and it matters."""
         rows, columns = (math.floor(side / self.crop_pct) for side in self.size)
@@ -58,6 +64,17 @@ class Preprocessing:
             return (rows, long) if height <= width else (long, rows)
         ratio = (max if self.crop_mode == "border" else min)(height / rows, width / columns)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    def corner(self, resized: tuple[int, int]) -> tuple[int, int]:
+        """Where the crop starts in the resized image."""
+        return max(0, round((resized[0] - self.size[0]) / 2)), max(0, round((resized[1] - self.size[1]) / 2))
+
+    def covers(self, height: int, width: int) -> bool:
+        """Whether such an image's crop is a plain part of it, once resized: it is not padded, nor a sliver."""
+        rows, columns = self.resized(height, width)
+        return self.size[0] <= rows <= _LONGEST_RESIZE * self.size[0] and (
+            self.size[1] <= columns <= _LONGEST_RESIZE * self.size[1]
+        )
 
     def crop(self, images: torch.Tensor) -> torch.Tensor:
         """Resize and crop uint8 (n, 3, h, w) to uint8 (n, 3, *size), antialiased as Pillow does it."""
@@ -72,7 +89,7 @@ class Preprocessing:
             # Only the CPU has a kernel for uint8.
             source = images if images.is_cpu else images.float()
             images = functional.interpolate(source, resized, mode=self.interpolation, antialias=True)
-        top, left = (max(0, round((have - want) / 2)) for have, want in zip(resized, self.size, strict=True))
+        top, left = self.corner(resized)
         images = images[:, :, top : top + self.size[0], left : left + self.size[1]]
         if images.is_floating_point():
             images = images.round().clamp_(0, 255).to(torch.uint8)

@@ -1,22 +1,24 @@
 """Putting labelled images to a classifier, and marking its answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from nslabels.comparison import calibration_error, proportion
+from nslabels.comparison import Comparison, calibration_error, compare, proportion
 from nslabels.progress import Reporter
-from nslabels.store import Store, answers, lineage
+from nslabels.selection.overlap import held_out_trained_on
+from nslabels.store import Store, answers
 from nslabels.store.failures import Failure
 from nslabels.store.files import Files, Reader
-from nslabels.store.images import SCORABLE, Images
+from nslabels.store.images import Images, Split
 from nslabels.store.labels import translation
 from nslabels.store.records import Model
 from nslabels.store.tables import Ids
+from nslabels.vision import models
 from nslabels.vision.hardware import pick_precision
 from nslabels.vision.models import Classifier
 from nslabels.vision.prediction import Predictor
@@ -58,12 +60,30 @@ class Score:
     pgd: float | None = None
 
 
-def split_exam(images: Images, split: str, models: Sequence[Model]) -> Exam:
-    """A split's images that `models` never learnt from."""
-    rows = images.read(["true_label", "hash"], f"split = '{split}' AND {SCORABLE}")
+class Sitting:
+    """Several models' marks, on the images of an exam that all of them could read."""
+
+    def __init__(self, exam: Exam, classifiers: list[Classifier], marks: list[Marks]) -> None:
+        usable = answered_by_all(marks)
+        self.exam = replace(exam, ids=exam.ids[usable], truth=exam.truth[usable])
+        self.unreadable = int((~usable).sum())
+        self._right = [each.right[usable] for each in marks]
+        self.scores = [
+            score(classifier, self.exam.truth, each.right[usable], each.confs[usable])
+            for classifier, each in zip(classifiers, marks, strict=True)
+        ]
+
+    def compare(self, model: int, baseline: int) -> Comparison:
+        """Two of them, by their places."""
+        return compare(self.scores[baseline].name, self._right[baseline], self.scores[model].name, self._right[model])
+
+
+def split_exam(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> Exam:
+    """A split's images that these models never learnt from."""
+    rows = images.with_labels(split)
     seen = np.zeros(len(rows), bool)
-    if models and len(rows):
-        seen = lineage.trained_on(images, list(models), rows["hash"].combine_chunks())
+    if records and len(rows):
+        seen = held_out_trained_on(images, list(records), rows["id"].to_numpy(), reporter)
     return Exam(
         name=split,
         store=images.store,
@@ -74,8 +94,20 @@ def split_exam(images: Images, split: str, models: Sequence[Model]) -> Exam:
     )
 
 
-def sit(exam: Exam, classifier: Classifier, device: torch.device, reporter: Reporter) -> Marks:
-    return mark(exam, Predictor(classifier, device, pick_precision("auto", device), reporter), reporter)
+def sit(
+    store: Store, names: list[str], split: Split, device: torch.device, precision: str, reporter: Reporter
+) -> Sitting | None:
+    """Put a split to these models, unless their answers are kept. None if the first can't be scored on it."""
+    classifiers = [models.load(store, name) for name in names]
+    records = [record for classifier in classifiers if (record := models.record_of(store, classifier))]
+    exam = split_exam(Images(store), split, records, reporter)
+    if not set(exam.truth) & set(classifiers[0].classes):
+        return None
+    half = pick_precision(precision, device)
+    marks = [
+        _recalled(exam, each) or mark(exam, Predictor(each, device, half, reporter), reporter) for each in classifiers
+    ]
+    return Sitting(exam, classifiers, marks) if answered_by_all(marks).any() else None
 
 
 def mark(exam: Exam, predictor: Predictor, reporter: Reporter) -> Marks:
@@ -97,7 +129,7 @@ def mark(exam: Exam, predictor: Predictor, reporter: Reporter) -> Marks:
     return Marks(right=answered & (said == exam.truth), confs=confs, failures=failed)
 
 
-def recalled(exam: Exam, classifier: Classifier) -> Marks | None:
+def _recalled(exam: Exam, classifier: Classifier) -> Marks | None:
     """Marks from the answers that are kept, if they cover the exam."""
     kept = answers.read(exam.store, classifier.digest, exam.name, exam.ids) if exam.store else None
     if kept is None or kept["label"].null_count:

@@ -4,13 +4,11 @@ import re
 import time
 from typing import Any
 
-import numpy as np
-
 from nslabels.progress import Notice, Progress, Reporter
 from nslabels.selection.querying import query
 from nslabels.store import tables
-from nslabels.store.images import SCORABLE, Images
-from nslabels.store.labels import open_labels, translation
+from nslabels.store.images import Images
+from nslabels.store.labels import on_val, open_labels
 from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.learner import Workshop
 from nslabels.vision.compiling import count_flops, worth_compiling
@@ -23,7 +21,8 @@ from nslabels.vision.prediction import Predictor
 class Relabeller:
     """The run began after iteration `after`. `seconds` is the time spent here."""
 
-    def __init__(self, shop: Workshop, after: int, precision: str, compile: bool | None) -> None:
+    def __init__(self, shop: Workshop, after: int, precision: str, compile: bool | None, *, crops: bool) -> None:
+        self._crops = crops
         self._shop, self._after, self._compile = shop, after, compile
         self._precision = pick_precision(precision, shop.device)
         self.seconds = 0.0
@@ -33,7 +32,7 @@ class Relabeller:
         """Compiling is worth it by all the passes to come, not by one."""
         if self._compile is None:
             flops = count_flops(teacher.network, teacher.preprocessing.input_size)
-            self._compile = worth_compiling(self._shop.device, flops * images, training=False)
+            self._compile = worth_compiling(self._shop.device, self._precision, flops * images, training=False)
 
     def label(
         self, teacher: Classifier, snapshot: int | None = None, *, newest: bool = False, features: bool = False
@@ -56,7 +55,9 @@ class Relabeller:
                 features=features,
                 holder=shop.holder,
             )
-            iteration = Labelling(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run()
+            iteration = Labelling(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run(
+                crops=self._crops
+            )
         self.seconds += time.perf_counter() - started
         return iteration
 
@@ -78,11 +79,10 @@ class Relabeller:
 
     def val_accuracy(self, iteration: Iteration) -> float | None:
         store = self._shop.store
-        val = Images(store).read(["true_label"], f"split = 'val' AND {SCORABLE}")
-        said = tables.ById(open_labels(store, iteration)).take(val["id"].to_numpy(), ["label_id"])["label_id"]
-        truth = translation(val["true_label"].to_pylist(), store.classes(iteration.classes))
-        right = (said.fill_null(-1).to_numpy() == truth)[said.is_valid().to_numpy()]
-        return float(np.mean(right)) if len(right) else None
+        truth, said = on_val(
+            Images(store), tables.ById(open_labels(store, iteration)), store.classes(iteration.classes)
+        )
+        return float((truth == said).mean()) if len(said) else None
 
     def _tell_once(self, event: Progress | Notice) -> None:
         """Each relabelling would give the same notices again, with other figures."""

@@ -87,6 +87,7 @@ def run(
     color: bool | None = None,
     hflip: float | None = None,
     vflip: float | None = None,
+    keep_crops: bool = False,
     seed: int = 0,
     restart: bool = False,
     tensorboard: Location | None = None,
@@ -134,6 +135,7 @@ def run(
         color: Whether RandAugment may change colours.
         hflip: The probability of a left-right flip.
         vflip: The probability of an upside-down flip.
+        keep_crops: As for `infer`. It speeds up relabelling a pool that is too large to hold in memory.
         seed: Fixes the starting weights, the order of images and the noise.
         restart: Begin a new run, though the same command was stopped midway.
         tensorboard: A folder in which to write the metrics for TensorBoard too.
@@ -160,7 +162,7 @@ def run(
         record = shop.lead(lambda: begin(opened, settings, identity, reporter))
         shop = replace(shop, holder=Holder(Images(opened).ids(f"{TO_LABEL} OR ({TRAINABLE})")))
         stages = Stages(shop, record, os.fspath(tensorboard) if tensorboard else None)
-        relabeller = Relabeller(shop, record.after_iteration, precision, compile)
+        relabeller = Relabeller(shop, record.after_iteration, precision, compile, crops=keep_crops)
         first, judged, controlled, best = Course(stages, relabeller, settings, started).teach()
         verdict = shop.lead(lambda: judge(shop, first, judged, controlled, precision))
         if name is not None:

@@ -1,0 +1,1 @@
+"""nslabels against its peers, on the same data in the same run: `python -m benchmarks.speed --help`."""

@@ -1,0 +1,89 @@
+"""Made-up stores of any size. They are written through the store's own tables, since `add` would take hours."""
+
+import os
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from benchmarks.common import link
+from nslabels.progress import Reporter
+from nslabels.sources.roots import settle_root
+from nslabels.store import Store, tables
+from nslabels.store.images import SCHEMA, Images
+from nslabels.store.labels import LabelWriter, SoftLabels, plan_iteration
+from nslabels.store.revision import conform
+
+_IN_FOLDER = 1000
+_COPY_EVERY = 1000  # so that a selection has something to leave out
+
+
+def class_names(count: int) -> list[str]:
+    return [f"class {number}" for number in range(count)]
+
+
+def blocks(count: int) -> Iterator[tables.Ids]:
+    for start in range(0, count, tables.FRAGMENT_ROWS):
+        yield np.arange(start, min(count, start + tables.FRAGMENT_ROWS))
+
+
+def paths(ids: tables.Ids) -> pa.Array:
+    """Below `pool/`."""
+    names = pa.array([f"{number:07}.jpg" for number in range(_IN_FOLDER)])
+    return pc.binary_join_element_wise(pa.array(ids // _IN_FOLDER).cast(pa.string()), names.take(ids % _IN_FOLDER), "/")
+
+
+def link_pool(photos: list[Path], count: int) -> None:
+    """Make the `paths` of `count` images lead to real photos."""
+    link(islice(cycle(photos), _IN_FOLDER), Path("photos"), ".jpg")
+    os.makedirs("pool", exist_ok=True)
+    for number in range(-(-count // _IN_FOLDER)):
+        os.symlink("../photos", f"pool/{number}")
+
+
+def add_pool(count: int) -> None:
+    """Unread images, as `import --add-missing` leaves them, with a column `site`."""
+    store, schema = Store(), SCHEMA.append(pa.field("site", pa.string()))
+    store.create()
+    os.makedirs("pool", exist_ok=True)
+    root, sites = settle_root(store, os.path.abspath("pool"), True, Reporter()), pa.array(list("ABCDE"))
+
+    def rows(ids: tables.Ids) -> pa.Table:
+        copy = ids % _COPY_EVERY == 1
+        columns = {"id": ids, "root": pa.repeat(root.number, len(ids)), "path": paths(ids), "selectable": ~copy}
+        columns |= {"split": pa.repeat("unlabeled", len(ids)), "site": sites.take(ids // 777 % len(sites))}
+        return conform(pa.table(columns | {"excluded": pc.if_else(copy, "copy", None)}), schema)
+
+    uri = store.uri("images")
+    tables.commit(uri, [part for ids in blocks(count) for part in tables.write(uri, rows(ids))], schema, None)
+
+
+def selectable(ids: tables.Ids) -> np.ndarray:
+    return np.asarray(ids % _COPY_EVERY != 1)
+
+
+def predictions(ids: tables.Ids, classes: int, seed: int, tied: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Label ids and confidences. The classes are uneven, and `seed` changes a tenth of the labels."""
+    rng = np.random.default_rng([seed, ids[0]])
+    usual = (np.random.default_rng(ids[0]).random(len(ids), np.float32) * 0.9999) ** 1.5 * classes
+    label_ids = (usual.astype(np.int32) + (rng.random(len(ids), np.float32) < 0.1) * np.int32(seed)) % classes
+    conf = np.sqrt(rng.random(len(ids), np.float32))
+    return label_ids, np.where(rng.random(len(ids), np.float32) < 0.99, np.float32(1), conf) if tied else conf
+
+
+def add_iteration(classes: int, seed: int, top_k: int = 1, tied: bool = False) -> None:
+    store, names = Store(), class_names(classes)
+    images = Images(store)
+    writer = LabelWriter(store, plan_iteration(images, names, teacher=f"teacher {seed}", top_k=top_k), names)
+    for ids in blocks(images.count):
+        label_ids, conf = predictions(ids, classes, seed, tied)
+        top_ids = (label_ids[:, None] + np.arange(top_k, dtype=np.int32)) % classes
+        rest = np.minimum(conf, 1 - conf)[:, None] * np.float32(0.5) ** np.arange(1, top_k, dtype=np.float32)
+        # Constant columns keep the store small. No timed command reads these two.
+        writer.add(SoftLabels(ids, top_ids, np.hstack([conf[:, None], rest]), *np.zeros((2, len(ids)), np.float32)))
+        if writer.due:
+            writer.commit()
+    writer.finish()

@@ -1,0 +1,164 @@
+"""Each shortcut against the plain way that it replaces."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import nslabels
+from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iteration, write
+from nslabels import NslabelsError, pixels
+from nslabels.inspection import drifting
+from nslabels.selection import checking
+from nslabels.store import tables
+from nslabels.vision.folding import folded
+
+
+def with_statistics(network):
+    torch.manual_seed(0)
+    for norm in (module for module in network.modules() if isinstance(module, nn.BatchNorm2d)):
+        for tensor in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
+            tensor.data.uniform_(0.5, 1.5)
+    return network.eval()
+
+
+class Shortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(x := self.conv(x)) + x
+
+
+@pytest.mark.parametrize(("name", "norms_left"), [("resnet10t", 0), ("tf_mobilenetv3_small_075", 0), ("nsnet16", 3)])
+def test_folding_removes_the_norms_and_changes_no_output(name, norms_left):
+    network, x = with_statistics(timm.create_model(name)), 255 * torch.rand(3, 3, 32, 32)
+    before, result = network(x), folded(network, (32, 32))
+    assert sum(isinstance(module, nn.BatchNorm2d) for module in result.modules()) == norms_left
+    assert (result(x) - before).abs().max() < 1e-4 * before.abs().max() and torch.equal(network(x), before)
+
+
+def test_a_convolution_with_a_second_use_is_not_folded():
+    for network in Shortcut(), nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True), nn.BatchNorm2d(4)):
+        x = torch.randn(2, 3, 8, 8)
+        assert torch.equal(folded(with_statistics(network), (8, 8))(x), network(x))
+
+
+_KERNEL = """
+import numpy as np, torch
+from helpers import view
+from nslabels.vision.ragged import crop_into
+
+rng = np.random.default_rng(0)
+for changes in {}, {"interpolation": "bilinear", "crop_pct": 0.8}, {"crop_mode": "squash", "crop_pct": 0.9}:
+    v, shapes = view((12, 15), **changes), [(31, 47), (40, 19), (12, 15), (7, 9)]
+    images = {row + 1: torch.from_numpy(rng.integers(0, 256, (3, *s), np.uint8)) for row, s in enumerate(shapes)}
+    out = torch.zeros(5, 12, 15, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+    crop_into(out, {row: image.permute(1, 2, 0) for row, image in images.items()}, v)
+    gaps = torch.cat([out[row].int() - v.crop(image[None].float()) for row, image in images.items()]).abs()
+    assert gaps.max() <= 1 and gaps.float().mean() < 0.01 and not out[0].any(), (changes, gaps.max())
+"""
+
+
+def test_the_resize_kernel_equals_torch_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parent)}
+    done = subprocess.run([sys.executable, "-c", _KERNEL], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("cubic", [True, False])
+def test_the_resize_kernel_compiles_for_an_h100(cubic, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from nslabels.vision.ragged import _crop
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"height": 224, "width": 224, "cubic": cubic, "block": 256}
+    signature = {"plans": "*i64", "out": "*u8"} | dict.fromkeys(constants, "constexpr")
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    assert triton.compile(triton.compiler.ASTSource(_crop, signature, constants), target).asm["cubin"]
+
+
+def test_kept_crops_give_the_same_labels_without_decoding(taught, monkeypatch):
+    write("pool/red/00.png", b"no longer an image")
+    nslabels.infer(keep_crops=True)
+    nslabels.add(write("more/new.png", picture(5)).parent)
+    decoded, decode = [], pixels.decode
+    monkeypatch.setattr(pixels, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    assert nslabels.infer().failed == 1 and len(decoded) == 1
+    assert rows("SELECT count(*), max(tv) < 1e-5 FROM drift(1, 3)") == [(119, True)]
+    nslabels.infer(keep_crops=True)
+    nslabels.infer()
+    assert len(decoded) == 2 and nslabels.verify().ok
+
+    nslabels.infer(teacher=save_teacher("other", CLASSES, input_size=(3, 24, 24), crop_pct=0.8))
+    assert len(decoded) == 122
+    nslabels.gc(idle=0, yes=True)
+    (table,) = Path("nslabels.db").glob("crops_*")
+    next(table.glob("data/*")).write_bytes(b"damaged")
+    assert not nslabels.verify().ok
+    nslabels.gc(crops=True, yes=True)
+    assert not table.exists() and nslabels.verify().ok
+
+
+@pytest.fixture(scope="module")
+def numbers(tmp_path_factory):
+    uri, table = str(tmp_path_factory.mktemp("take") / "t.lance"), None
+    for start in range(0, 300, 100):
+        values = np.arange(start, start + 100)
+        table = tables.append(uri, pa.table({"id": values, "list": tables.list_column(values[:, None])}), table)
+    return table
+
+
+runs = st.builds(lambda start, length: list(range(start, start + length)), st.integers(0, 200), st.integers(0, 100))
+
+
+@given(runs | st.lists(st.integers(-1, 299)) | st.lists(st.integers(90, 110)))
+def test_take_gives_the_rows_asked_for_in_their_order(numbers, positions):
+    wanted = np.array(positions, np.int64)
+    assert tables.take(numbers, wanted, ["id"])["id"].to_pylist() == [None if n < 0 else n for n in positions]
+    assert tables.take(numbers, wanted, ["list"])["list"].to_pylist() == [None if n < 0 else [n] for n in positions]
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_a_sampled_variation_says_so_and_is_close(monkeypatch, first):
+    add_tiny(range(1000))
+    for seed, ids in enumerate([range(first, 1000), range(1000)]):
+        store_iteration(ids, np.random.default_rng(seed).dirichlet(np.ones(3), len(ids)), CLASSES)
+    exact = nslabels.drift(1, 2)
+    assert [(exact.tv_images, pytest.approx(exact.tv))] == rows("SELECT count(*), avg(tv) FROM drift(1, 2)")
+    monkeypatch.setattr(drifting, "_MOST_COMPARED", 500)
+    monkeypatch.setattr(drifting, "_SAMPLE", 300)
+    sampled = nslabels.drift(1, 2)
+    assert abs(sampled.tv_images - 300) <= 2 and abs(sampled.tv - exact.tv) < 0.03 and sampled.flipped == exact.flipped
+
+
+def test_many_unread_images_are_screened_as_training_reads_them(taught, monkeypatch):
+    monkeypatch.setattr(checking, "_MOST_READ_FIRST", 0)
+    paths = [write(f"more/{number}.png", picture(number)) for number in range(8)]
+    paths.append(write("more/leak.png", Path("val/red/00.png").read_bytes()))
+    Path("p.csv").write_text("path,label,conf\n" + "".join(f"{path},red,0.9\n" for path in paths))
+    nslabels.import_("p.csv", add_missing=True)
+    nslabels.query()
+    student = nslabels.train("manifest.lance", model="nsnet16", steps=3, batch_size=16)
+    assert student.recipe["img_size"] == 24 and rows("SELECT count(*) FROM images WHERE hash IS NULL") == [(9,)]
+    ((path, reason),) = rows("FROM failures")
+    assert path.endswith("leak.png") and "copy of a held-out" in reason
+
+    # An image that is held out later can be told from those that were learnt only by reading them.
+    write("test/red/0.png", paths[0].read_bytes())
+    write("test/red/1.png", picture(99))
+    nslabels.add("test", as_="test")
+    assert nslabels.eval(student.name, split="test").trained_on == 1
+    with pytest.raises(NslabelsError, match="held out"):
+        nslabels.train("manifest.lance", steps=1)

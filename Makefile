@@ -35,7 +35,7 @@ gpu: install
 	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'no GPU found'"
 	$(BIN)/pytest tests/test_gpu.py
 	$(BIN)/python -m benchmarks.agreement "$(PHOTOS)"
-	$(BIN)/python -m benchmarks.infer_speed "$(PHOTOS)"
+	$(BIN)/python -m benchmarks.speed "$(PHOTOS)" infer train small others
 ifdef CIFAR
 	for labels in 400 25; do $(BIN)/python -m benchmarks.accuracy "$(CIFAR)/train" --test-data "$(CIFAR)/test" \
 		--labels $$labels --pool 5000 --model nsnet64 || exit; done

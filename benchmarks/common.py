@@ -67,4 +67,4 @@ def in_processes(function: Callable[..., Any], *arguments: Iterable[Any]) -> lis
 
 def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

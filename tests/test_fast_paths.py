@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
+import lance
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -19,7 +21,7 @@ from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iterat
 from nslabels import NslabelsError, pixels
 from nslabels.inspection import drifting
 from nslabels.selection import checking
-from nslabels.store import tables
+from nslabels.store import manifests, tables
 from nslabels.vision.folding import folded
 
 
@@ -162,3 +164,14 @@ def test_many_unread_images_are_screened_as_training_reads_them(taught, monkeypa
     assert nslabels.eval(student.name, split="test").trained_on == 1
     with pytest.raises(NslabelsError, match="held out"):
         nslabels.train("manifest.lance", steps=1)
+
+
+def test_a_large_manifest_reads_as_plain_strings_in_lance_and_duckdb(taught, monkeypatch):
+    nslabels.query(balance=45, out="plain.lance")
+    monkeypatch.setattr(manifests, "_CODED_FROM", 0)
+    nslabels.query(balance=45)
+    coded, plain = lance.dataset("manifest.lance"), lance.dataset("plain.lance").to_table()
+    assert coded.to_table().equals(plain) and coded.take([5, 2]).equals(plain.take([5, 2]))
+    assert duckdb.sql("SELECT sum(repeats) FROM coded WHERE label = 'red'").fetchall() == [(45,)]
+    coded.validate()
+    assert rows("SELECT count(DISTINCT digest) FROM manifests") == [(1,)] and nslabels.verify().ok

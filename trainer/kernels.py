@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LEAST_CHANNELS = 128
-_MOST_PLACES = 64  # in the output map
+_LEAST_CHANNELS = 256
+_MOST_PLACES = 196  # in the output map
 
 
 class _Convolution(torch.autograd.Function):
@@ -26,7 +26,9 @@ class _Convolution(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> Any:
         (x, weight), (stride, padding) = context.saved_tensors, context.geometry
         outputs, inputs, rows, columns = weight.shape
-        padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        padded = x.permute(0, 2, 3, 1)
+        if any(padding):
+            padded = functional.pad(padded, (0, 0, padding[1], padding[1], padding[0], padding[0]))
         patches = padded.unfold(1, rows, stride[0]).unfold(2, columns, stride[1]).permute(0, 1, 2, 4, 5, 3)
         product = gradient.permute(0, 2, 3, 1).reshape(-1, outputs).T @ patches.reshape(-1, rows * columns * inputs)
         of_x = torch.ops.aten.convolution_backward(
@@ -40,7 +42,7 @@ def speed_up(network: nn.Module) -> None:
     for layer in network.modules():
         if type(layer) is nn.Conv2d and layer.bias is None and isinstance(layer.padding, tuple):
             plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-            if plain and layer.out_channels >= _LEAST_CHANNELS:
+            if plain and min(layer.in_channels * 2, layer.out_channels) >= _LEAST_CHANNELS:
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 

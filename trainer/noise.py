@@ -6,6 +6,7 @@ All draws happen on the host. So the device is never asked which images got an o
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -39,24 +40,25 @@ class Noise:
         """
         mine = np.ones(len(canvas), bool) if mine is None else mine
         names = [*_GEOMETRY, *(_COLOR if self.color else ()), "identity"]
-        chosen = rng.choice(names, (self.ops, len(mine)))
+        chosen = rng.integers(len(names), size=(self.ops, len(mine)))
         strengths = rng.uniform(-1, 1, chosen.shape) * self.magnitude / MAX_MAGNITUDE
         chosen, strengths = chosen[:, mine], strengths[:, mine]
 
         # Crop, flips and geometric ops make one matrix for each image, so it is resampled once.
         matrices = self._crops(len(mine), canvas.shape[2], canvas.shape[3], rng)[mine]
         for ops, strength in zip(chosen, strengths, strict=True):
-            for name, matrix in _GEOMETRY.items():
-                matrices[ops == name] @= matrix(strength[ops == name])
+            for op, matrix in enumerate(_GEOMETRY.values()):
+                rows = np.flatnonzero(ops == op)
+                matrices[rows] @= matrix(strength[rows])
         x = warp(canvas.float(), send(matrices[:, :2], canvas.device), size)
 
         for ops, strength in zip(chosen, strengths, strict=True):
             order = np.argsort(ops, stable=True)
-            rows, amounts = send(order, x.device), send(strength[order], x.device).view(-1, 1, 1, 1)
-            for name, start, count in zip(*np.unique(ops[order], return_index=True, return_counts=True), strict=True):
-                if name in _COLOR:
-                    some = slice(start, start + count)
-                    x[rows[some]] = _COLOR[name](x[rows[some]], amounts[some]).clamp_(0, 255)
+            places, amounts = send(order, x.device), send(strength[order], x.device).view(-1, 1, 1, 1)
+            for name, (start, end) in zip(names, pairwise(ops[order].searchsorted(range(len(names) + 1))), strict=True):
+                if name in _COLOR and start < end:
+                    some = places[start:end]
+                    x[some] = _COLOR[name](x[some], amounts[start:end]).clamp_(0, 255)
         return self._cut_out(x, rng.random((3, len(mine), 1))[:, mine]) if self.cutout else x
 
     def _crops(self, n: int, height: int, width: int, rng: np.random.Generator) -> NDArray[np.float64]:

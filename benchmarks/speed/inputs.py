@@ -1,5 +1,6 @@
-"""Made-up stores of any size. They are written through the store's own tables, since `add` would take hours."""
+"""Made-up pools and stores of any size. Stores are written through their tables, since `add` would take hours."""
 
+import io
 import os
 from collections.abc import Iterator
 from itertools import cycle, islice
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image
 
 from benchmarks.common import link
 from nslabels.progress import Reporter
@@ -19,6 +21,28 @@ from nslabels.store.revision import conform
 
 _IN_FOLDER = 1000
 _COPY_EVERY = 1000  # so that a selection has something to leave out
+
+
+def write_photos(photos: list[Path], count: int, kind: str, folder: Path = Path("pool")) -> None:
+    """Files with distinct bytes, from `photos` in turn. `kind` is JPEG or PNG, after `32 px` or `12-megapixel`."""
+    size = {"32": (32, 32), "12-megapixel": (4000, 3000)}.get(kind.split()[0])
+    format = kind.split()[-1]
+
+    def encoded(photo: Path) -> bytes:
+        if kind == "JPEG":
+            return photo.read_bytes()
+        image, buffer = Image.open(photo).convert("RGB"), io.BytesIO()
+        if size and size > image.size:  # tiles keep a camera's detail, and so its file size
+            image = Image.fromarray(np.pad(image, [(0, size[1]), (0, size[0]), (0, 0)], "wrap")).crop((0, 0, *size))
+        image.resize(size or image.size).save(buffer, format, quality=90, compress_level=3)
+        return buffer.getvalue()
+
+    folder.mkdir()
+    originals = list(map(encoded, photos[: min(count, 16 if kind.startswith("12") else 1000)]))
+    for number, data in zip(range(count), cycle(originals)):
+        mark = number.to_bytes(4)
+        marked = data[:2] + b"\xff\xfe\0\x06" + mark + data[2:] if format == "JPEG" else data + mark
+        (folder / f"{number:07}.{format.lower()}").write_bytes(marked)
 
 
 def class_names(count: int) -> list[str]:

@@ -4,8 +4,8 @@ DuckDB filters the rows and decides on the cuts. Indexing arrays does the rest i
 would take, and keeps the rows in order.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +15,11 @@ from nslabels.relations.session import Connection
 from nslabels.store.tables import SCAN_ROWS, Ids, ascending
 from nslabels.threads import Result, cores, map_ahead
 
-_MOST_BUCKETS, _MOST_CELLS = 256, 1 << 16  # for each class, and in all
+_MOST_BUCKETS, _MOST_CELLS = 256, 1 << 18  # for each class, and in all
 # Above this many rows, filtering the labels again for each pass costs less than holding the candidates.
 _MOST_HELD = 100_000_000
 
-
-class _Part(NamedTuple):
-    rows: pa.RecordBatch
-    cells: NDArray[np.int32]  # each row's class and bucket, as one number
-
-    def column(self, name: str) -> NDArray[Any]:
-        values: NDArray[Any] = self.rows[name].to_numpy()
-        return values
+Rows = dict[str, NDArray[Any]]  # id, conf, perhaps weight, and `cell`: the class and the bucket as one number
 
 
 class Candidates:
@@ -38,14 +31,18 @@ class Candidates:
         self._nowhere = classes * self._buckets  # the cell of the unselectable
         self._barred = np.zeros(ids, bool)
         self._barred[unselectable] = True
-        self._held: list[_Part] | None = None
-        held, counts, last, self._in_order = [], np.zeros(self._nowhere + 1, np.int64), -1, True
-        for part, some, ordered in self._each(self._count):
-            counts += some
-            self._in_order &= ordered and part.column("id")[0] > last
-            last = part.column("id")[-1]
-            held += [part] * (rows <= _MOST_HELD)
-        self._held = held or None
+        held: Rows = {}
+        counts, end, last, self._in_order = np.zeros(self._nowhere + 1, np.int64), 0, -1, True
+        for some in self._streamed(lambda some: some, "FROM candidates"):
+            np.add.at(counts, some["cell"], 1)
+            self._in_order &= some["id"][0] > last and ascending(some["id"])
+            start, end, last = end, end + len(some["id"]), some["id"][-1]
+            # A few large arrays cost the system far less than many small ones.
+            for name, values in some.items() if rows <= _MOST_HELD else ():
+                if not start:
+                    held[name] = np.empty(rows, values.dtype)
+                held[name][start:end] = values
+        self._held = _taken(held, slice(end))
         cells = np.flatnonzero(counts[:-1])
         label_ids, buckets = np.divmod(cells, self._buckets)
         db.register("histogram", pa.table({"label_id": label_ids, "bucket": buckets, "n": counts[cells]}))
@@ -54,50 +51,59 @@ class Candidates:
     def define_borderline(self) -> None:
         """The candidates in the buckets that `boundaries` lists."""
         bordering = np.append(self._against_boundary() == 0, False)
-        found = list(self._each(lambda part: part.rows.filter(bordering[part.cells]))) if bordering.any() else []
+        found = self._each(lambda some: self._batch(some, bordering.take(some["cell"]))) if bordering.any() else ()
         empty = self._db.sql("FROM candidates LIMIT 0").to_arrow_table()
-        self._db.register("borderline", pa.Table.from_batches(found) if found else empty)
+        self._db.register("borderline", pa.concat_tables(list(map(pa.table, found)) or [empty]))
 
     def selected(self) -> Iterator[pa.RecordBatch]:
         """The candidates that `quotas` and `cuts` keep, with their `repeats`, in id order."""
         against, base = self._against_boundary(), self._by_class("quotas", "base", 0)
         last_conf, last_id = (self._by_class("cuts", name, 0) for name in ("last_conf", "last_id"))
-        usual = np.append(base.repeat(self._buckets) + (against < 0), 0)
-        bordering = np.append(against == 0, False)
+        by_cell = np.append(np.where(against == 0, -1, base.repeat(self._buckets) + (against < 0)), 0)
 
-        def keep(part: _Part) -> pa.RecordBatch:
-            repeats, near = usual.take(part.cells), np.flatnonzero(bordering.take(part.cells))
-            ids, label_ids, conf = (part.column(name)[near] for name in ("id", "label_id", "conf"))
-            repeats[near] += (conf > last_conf[label_ids]) | (conf == last_conf[label_ids]) & (
-                ids <= last_id[label_ids]
-            )
-            return part.rows.append_column("repeats", pa.array(repeats)).filter(repeats > 0)
+        def keep(some: Rows) -> pa.RecordBatch:
+            repeats = by_cell.take(some["cell"])
+            near = np.flatnonzero(repeats < 0)
+            ids, conf, label_ids = some["id"][near], some["conf"][near], some["cell"][near] // self._buckets
+            tied = (conf == last_conf[label_ids]) & (ids <= last_id[label_ids])
+            repeats[near] = base[label_ids] + ((conf > last_conf[label_ids]) | tied)
+            return self._batch(some | {"repeats": repeats}, repeats > 0)
 
         if self._in_order:
             return self._each(keep)
+        if not self._held:
+            return self._streamed(keep, "FROM candidates ORDER BY id")
+        # A join has shuffled whole stretches, which a stable sort is quick to merge.
+        order = self._held["id"].argsort(stable=True)
+        return self._in_parts(lambda part: keep(_taken(self._held, order[part])))
+
+    def _each(self, work: Callable[[Rows], Result]) -> Iterator[Result]:
         if self._held:
-            self._db.register("_held", pa.Table.from_batches([part.rows for part in self._held]))
-        return self._each(keep, f"FROM {'_held' if self._held else 'candidates'} ORDER BY id")
+            return self._in_parts(lambda part: work(_taken(self._held, part)))
+        return self._streamed(work, "FROM candidates")
 
-    def _each(self, work: Callable[[_Part], Result], query: str | None = None) -> Iterator[Result]:
-        if self._held and query is None:
-            return map_ahead(work, self._held, cores())
-        batches: Iterable[pa.RecordBatch] = self._db.sql(query or "FROM candidates").to_arrow_reader(SCAN_ROWS)
-        return map_ahead(lambda rows: work(self._placed(rows)), filter(len, batches), min(cores(), 8))
+    def _in_parts(self, work: Callable[[slice], Result]) -> Iterator[Result]:
+        starts = range(0, len(self._held["id"]), SCAN_ROWS)
+        return map_ahead(work, (slice(start, start + SCAN_ROWS) for start in starts), min(cores(), 8))
 
-    def _placed(self, rows: pa.RecordBatch) -> _Part:
+    def _streamed(self, work: Callable[[Rows], Result], query: str) -> Iterator[Result]:
+        batches = self._db.sql(query).to_arrow_reader(SCAN_ROWS)
+        return map_ahead(lambda batch: work(self._placed(batch)), filter(len, batches), min(cores(), 8))
+
+    def _placed(self, batch: pa.RecordBatch) -> Rows:
         """Half of the buckets share out the ties at 1 by id. The rest are finest near 1, where teachers pile up."""
-        ids, label_ids, conf = (rows[name].to_numpy() for name in ("id", "label_id", "conf"))
-        half, doubt = self._buckets // 2, 1 - conf.clip(max=1)
+        some = {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+        half, doubt = self._buckets // 2, 1 - some["conf"].clip(max=1)
         cells = (np.sqrt(np.sqrt(doubt)) * (half - 0.01) + half).astype(np.int32)
         if (tied := doubt == 0).any():
-            np.copyto(cells, ids // (len(self._barred) // half + 1), "unsafe", where=tied)
-        cells += label_ids * self._buckets
-        cells[self._barred.take(ids)] = self._nowhere
-        return _Part(rows, cells)
+            np.copyto(cells, some["id"] // (len(self._barred) // half + 1), "unsafe", where=tied)
+        cells += some.pop("label_id") * self._buckets
+        cells[self._barred.take(some["id"])] = self._nowhere
+        return some | {"cell": cells}
 
-    def _count(self, part: _Part) -> tuple[_Part, Ids, bool]:
-        return part, np.bincount(part.cells, minlength=self._nowhere + 1), ascending(part.column("id"))
+    def _batch(self, some: Rows, wanted: NDArray[np.bool_]) -> pa.RecordBatch:
+        rows = _taken(some, np.flatnonzero(wanted))
+        return pa.record_batch({"label_id": rows.pop("cell") // self._buckets, **rows})
 
     def _against_boundary(self) -> Ids:
         """For each cell: below 0 if it ranks before its class's boundary, and 0 if it is that."""
@@ -108,3 +114,7 @@ class Candidates:
         values = np.full(self._classes, missing, found[column].dtype)
         values[found["label_id"]] = found[column]
         return values
+
+
+def _taken(rows: Rows, which: slice | Ids) -> Rows:
+    return {name: values[which] for name, values in rows.items()}

@@ -53,7 +53,9 @@ class Selector:
             self._execute(script.candidates(self.relation, predicate, weight))
             if weight is not None:
                 _check_weights(self._db)
-            candidates = Candidates(self._db, pool.unselectable, len(self._classes), pool.size, self._images.count)
+            candidates = Candidates(
+                self._db, pool.unselectable, len(self._classes), iteration.images, self._images.count
+            )
         if not candidates.count:
             raise rules.NothingSelected(_nothing_passed(self._db, self.unfiltered, predicate, iteration.number))
         if predicate is not None and candidates.count == pool.size:

@@ -25,6 +25,7 @@ DEFAULT_PATH = "manifest.lance"
 SCHEMA = pa.schema(
     {"id": pa.int64(), "label": pa.string(), "conf": pa.float32(), "repeats": pa.int64(), "weight": pa.float32()}
 )
+_CODED_FROM = 500_000  # rows in a file
 _MARK = b"nslabels"
 _TABLE_FOLDERS = {"data", "_transactions", "_versions"}
 
@@ -62,7 +63,12 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lin
 
     def write(group: list[pa.RecordBatch]) -> tuple[pa.Table, list[FragmentMetadata]]:
         table = pa.Table.from_batches(map(named, group))
-        return table, tables.write(store.uri(name), table)
+        if len(table) < _CODED_FROM:
+            return table, tables.write(store.uri(name), table)
+        # Lance would hash every name to find the dictionary that we have. Its pages are read as the schema's strings.
+        label_ids = pa.concat_arrays([some["label_id"] for some in group])
+        coded = table.set_column(1, "label", pa.DictionaryArray.from_arrays(label_ids, names, safe=False))
+        return table, tables.write(store.uri(name), coded)
 
     try:
         groups, fragments, last = grouped(filter(len, rows), len, tables.FRAGMENT_ROWS // 2), [], -1

@@ -46,7 +46,7 @@ def test_text_stays_text_in_a_spreadsheet_and_comes_back_the_same():
 
 @given(st.text("'=-0 1.e/aé\n", min_size=1, max_size=5))
 def test_the_mark_for_text_comes_off_exactly(text):
-    assert cells.unguarded(pa.array([cells.guarded(text, cells.RISKS)]))[0].as_py() == text
+    assert cells.unguarded(cells.guarded(pa.array([text]), cells.RISKS))[0].as_py() == text
 
 
 def test_a_manifest_as_a_dataset(taught):

@@ -1,6 +1,5 @@
 """Text in cells: what it means when read, and how it stays text when a spreadsheet opens it."""
 
-import re
 from contextlib import suppress
 
 import numpy as np
@@ -17,23 +16,27 @@ _REWRITTEN = (
     rf"0\d+(?:\.\d+)?|\d{{12,}}|\d+\.\d*0|[\d.]+[eE][+-]?\d+|\d+(?:[-/:]\d+)+|\d+\.\d+\.\d+|\d+(?:,\d+)+|[\d.]+%"
     rf"|{_MONTH}[ -]?\d+|\d+[ -]{_MONTH}"
 )
-_PLAIN_NUMBER = re.compile(r"-[1-9]\d{0,10}")
+_PLAIN_NUMBER = r"-[1-9]\d{0,10}"
 # Text that starts with apostrophes gets one more, so that reading it back is exact.
-FORMULAS = re.compile(f"'*(?:{_FORMULA})")
-RISKS = re.compile(f"'*(?:{_FORMULA}|{_REWRITTEN})")
+FORMULAS = f"'*(?:{_FORMULA})"
+RISKS = f"'*(?:{_FORMULA}|{_REWRITTEN})"
 
 _WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
 _REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
 _LOCAL_DATE = rf"\d{{1,2}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{2,4}}.*|\d{{4}}[/.]\d{{1,2}}[/.]\d{{1,2}}.*"
 
 
-def guarded(cell: str, risks: re.Pattern[str]) -> str:
+def guarded(cells: pa.Array, risks: str) -> pa.Array:
     """An apostrophe in front is the spreadsheets' own mark for text."""
-    return "'" + cell if risks.fullmatch(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+    risky = _matches(cells, risks)
+    if not pc.any(risky).as_py():
+        return cells
+    marked = pc.and_not(risky, _matches(cells, _PLAIN_NUMBER))
+    return pc.if_else(marked, pc.binary_join_element_wise("'", cells, ""), cells)
 
 
 def unguarded(cells: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(cells, f"^'({RISKS.pattern})$", r"\1")
+    return pc.replace_substring_regex(cells, f"^'({RISKS})$", r"\1")
 
 
 def text(column: pa.ChunkedArray) -> pa.ChunkedArray:

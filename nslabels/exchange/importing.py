@@ -127,7 +127,8 @@ def _check(db: Connection, matcher: Matcher, unknown: int, add_missing: bool) ->
         matcher.refuse_unknown("Add the images first, name their folder with --root, or pass --add-missing.")
     matcher.refuse(
         """SELECT max(line), any_value(written) || ' has a prediction already, at ' || min(line)
-           FROM given GROUP BY path HAVING count(*) > 1""",
+           FROM given WHERE hash(path) IN (SELECT hash(path) FROM given GROUP BY ALL HAVING count(*) > 1)
+           GROUP BY path HAVING count(*) > 1""",
         "Give each image one row.",
     )
     if unknown:

@@ -3,36 +3,59 @@
 import csv
 import dataclasses
 import decimal
+import io
 import json
 import math
-import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet
 
 from nslabels.exchange.cells import guarded
+from nslabels.threads import cores, map_ahead
 
 
-def write_csv(rows: pa.RecordBatchReader, file: TextIO, risks: re.Pattern[str]) -> int:
+def write_csv(rows: pa.RecordBatchReader, file: TextIO, risks: str) -> int:
     """Text that matches `risks` is marked as text. Returns the number of rows."""
 
-    def column(values: pa.Array) -> list[Any]:
-        if pa.types.is_floating(values.type):  # a float32 0.3 is 0.3, not 0.30000001192092896
-            return list(values.cast(pa.string()).to_pylist())
-        return [cell(value) for value in values.to_pylist()]
+    def lines(batch: pa.RecordBatch) -> tuple[str, int]:
+        columns = [_cells(column, risks) for column in batch.columns]
+        # Arrow is ten times faster, but quotes all text or none. It also leaves a lone empty cell as a blank line.
+        with suppress(pa.ArrowInvalid):
+            if len(columns) > 1:
+                sink, options = io.BytesIO(), pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+                pyarrow.csv.write_csv(pa.table(columns, batch.schema.names), sink, options)
+                return sink.getvalue().decode(), len(batch)
+        return _quoted(zip(*(column.to_pylist() for column in columns), strict=True)), len(batch)
 
-    def cell(value: Any) -> Any:
-        if isinstance(value, str):
-            return guarded(value, risks)
-        return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | dict | bool) else value
-
-    writer, count = csv.writer(file, lineterminator="\n"), 0
-    writer.writerow(map(cell, rows.schema.names))
-    for batch in rows:
-        writer.writerows(zip(*map(column, batch.columns), strict=True))
-        count += len(batch)
+    file.write(_quoted([guarded(pa.array(rows.schema.names), risks).to_pylist()]))
+    count = 0
+    for text, size in map_ahead(lines, rows, min(cores(), 8)):
+        file.write(text)
+        count += size
     return count
+
+
+def _cells(values: pa.Array, risks: str) -> pa.Array:
+    kind = values.type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_dictionary(kind):
+        return guarded(values.cast(pa.string()), risks)
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return values.cast(pa.string())  # a float32 0.3 is 0.3, not 0.30000001192092896
+
+    def cell(value: Any) -> str:
+        return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+
+    return pa.array([None if value is None else cell(value) for value in values.to_pylist()], pa.string())
+
+
+def _quoted(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
 
 
 def write_parquet(rows: pa.RecordBatchReader, file: BinaryIO) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import pyarrow as pa
 
 from nslabels.errors import require
 from nslabels.exchange import cells
@@ -44,18 +45,23 @@ def render(template: str, store: Store, tiles: list[Tile], groups: list[Group], 
     environment.filters["count"] = "{:,}".format
     environment.filters["percent"] = lambda value: "" if value is None else f"{value:.1%}"
     classes = catalog.classes(store)["label"].to_pylist()
+    paths = _cells([tile.path for tile in tiles])
     gallery = {
-        "classes": [{"name": name, "cell": cells.guarded(name, cells.RISKS)} for name in classes],
-        "tiles": {tile.id: _as_json(tile) for tile in tiles},
+        "classes": [{"name": name, "cell": cell} for name, cell in zip(classes, _cells(classes), strict=True)],
+        "tiles": {tile.id: _as_json(tile) | {"cell": cell} for tile, cell in zip(tiles, paths, strict=True)},
         "groups": list(map(asdict, groups)),
     }
     return environment.get_template(template).render(mark=MARK, gallery=gallery, store=store, **context)
 
 
+def _cells(texts: list[str]) -> list[str]:
+    return list(cells.guarded(pa.array(texts, pa.string()), cells.RISKS).to_pylist())
+
+
 def _as_json(tile: Tile) -> dict[str, Any]:
     picture = tile.thumbnail and f"data:image/webp;base64,{base64.b64encode(tile.thumbnail).decode()}"
     history = [[spell.first, spell.last, spell.label, round(spell.conf, 3)] for spell in tile.history]
-    return vars(tile) | {"thumbnail": picture, "history": history, "cell": cells.guarded(tile.path, cells.RISKS)}
+    return vars(tile) | {"thumbnail": picture, "history": history}
 
 
 def check_destination(out: Location | None, suffixes: tuple[str, ...]) -> Path | None:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test lint docs oldest gpu
 
 install: $(VENV)/.installed
 
@@ -28,6 +28,15 @@ lint: install
 	ln -s "$(CURDIR)/benchmarks" "$$tree" && cd "$$tree" && \
 	"$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" \
 		-p nslabels -p benchmarks
+
+docs: install
+	$(BIN)/python docs/reference.py > docs/commands.md
+
+# The tests, with each dependency at its lower bound.
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n 's/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt
+	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest
 
 # Checks the GPU path against the CPU's, then measures it: make gpu PHOTOS=a/folder/of/jpegs
 # With CIFAR=a/folder (of train/ and test/) and EUROSAT=a/folder, it also measures `run` on those.

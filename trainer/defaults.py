@@ -91,7 +91,14 @@ def inherited(
 
 
 def plan(
-    asked: dict[str, Any], survey: Survey, device: torch.device, ranks: int, network: nn.Module, *, pretrained: bool
+    asked: dict[str, Any],
+    survey: Survey,
+    device: torch.device,
+    ranks: int,
+    network: nn.Module,
+    *,
+    pretrained: bool,
+    relabelled: bool,
 ) -> Recipe:
     """Fill in what was not `asked` for. That must include the image size, precision and drop rates."""
     gpu, small = device.type == "cuda", survey.small
@@ -103,7 +110,7 @@ def plan(
     require(batch >= 2 * ranks, f"{ranks} ranks share each batch, so --batch-size must be at least {2 * ranks}.")
     # Small sets need many passes and large ones few. Scratch needs more, and a GPU can afford more still.
     effort = (4 if gpu else 1) if pretrained else (60 if gpu else 4)
-    effort *= 3 if gpu and not pretrained and "longer" in asked else 1  # relabelling keeps paying there
+    effort *= 3 if gpu and not pretrained and relabelled else 1  # relabelling keeps paying there
     samples = max(SAMPLES * effort * math.sqrt(distinct), (3 if pretrained else 10) * distinct)
     if device.type == "cpu":  # a large model gets fewer passes rather than hours, but always one
         samples = max(min(samples, _FLOPS_PER_CORE * cores() / flops), distinct)

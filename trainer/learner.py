@@ -14,7 +14,7 @@ from nslabels.errors import NslabelsError, require
 from nslabels.limits import check_classes
 from nslabels.progress import Reporter
 from nslabels.stopping import Stop
-from nslabels.store import Store, failures, model_files, tables
+from nslabels.store import Store, failures, lineage, model_files, tables
 from nslabels.store.failures import Failure
 from nslabels.store.files import Files
 from nslabels.store.images import Images
@@ -41,7 +41,11 @@ class Workshop:
     device: torch.device
     ranks: Ranks
     reporter: Reporter
-    holder: Holder | None = None  # to keep decoded images from one model to the next
+    holder: Holder | None = None  # a run's, to keep decoded images from one model to the next
+
+    @property
+    def in_run(self) -> bool:
+        return self.holder is not None
 
     def lead(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the lead. Afterwards every rank has its result, and sees what it wrote."""
@@ -54,8 +58,6 @@ class Learner:
     """`asked` holds options of `train`. A later learner with the same `command` carries on from its checkpoint.
 
     Given the size of the `pool`, it is to learn from a series of manifests, of which `manifest` is the first.
-    A run also asks for `corrected` images as labelled ones, for a `longer` default, and that weights which were
-    learnt from few labels get their defaults `as_from_scratch`.
     """
 
     def __init__(
@@ -75,7 +77,7 @@ class Learner:
         self.images = Images(store)
         classes = lessons.classes_for(self.images, self.source)
         check_classes(len(classes), "The model")
-        labeled = lessons.labeled(self.images, classes, asked["smoothing"], corrected="corrected" in asked)
+        labeled = lessons.labeled(self.images, classes, asked["smoothing"], corrected=shop.in_run)
         self._labeled = None if asked["pseudo_only"] else labeled
         ids = (part.ids if part else np.empty(0, np.int64) for part in (self._labeled, self._pseudo))
         self.survey = Survey.of(self.images, *ids)
@@ -91,8 +93,10 @@ class Learner:
         with seeded(device, asked["seed"]):
             self._student = student.build(self.origin, classes, asked["img_size"], asked, shop.reporter)
         network, survey = self._student.network, replace(self.survey, pseudo_labeled=pool or self.survey.pseudo_labeled)
-        pretrained = self.origin.pretrained and not asked.get("as_from_scratch")
-        self.recipe = plan(asked | self._student.drops, survey, device, shop.ranks.size, network, pretrained=pretrained)
+        # A run's student that continues a line from scratch has as much to learn as one from scratch.
+        line = lineage.parents(store, self.origin.record if pool else None)
+        kind = {"pretrained": self.origin.pretrained and (not line or line[-1].pretrained), "relabelled": bool(pool)}
+        self.recipe = plan(asked | self._student.drops, survey, device, shop.ranks.size, network, **kind)
         view, self._canvas = views(network, self.recipe.img_size, self.survey)
         self._start = models.Classifier(name="", network=network, classes=classes, preprocessing=view)
 
@@ -212,7 +216,7 @@ class Learner:
             recipe.seed,
         )
         often = sum(len(part.lessons.ids) for part in parts) <= recipe.steps * recipe.batch_size / shop.ranks.size
-        if hold and (often or shop.holder):
+        if hold and (often or shop.in_run):
             feed.hold(shop.holder or Holder(), shop.reporter)
         return feed
 

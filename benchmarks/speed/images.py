@@ -22,6 +22,17 @@ def _peers(quick: bool) -> dict[str, tuple[str, bool, bool]]:
     return peers
 
 
+def _time_peers(function: str, *arguments: Any, quick: bool) -> dict[str, timing.Timing]:
+    """One that fails is named, and costs none of the other figures."""
+    timings = {}
+    for name, how in _peers(quick).items():
+        try:
+            timings[name] = timing.function(function, *arguments, *how)
+        except timing.Failed as error:
+            print(f"{name} failed:\n{error}")
+    return timings
+
+
 def _report(title: str, ours: dict[str, timing.Timing], peers: dict[str, timing.Timing]) -> None:
     """The ratios are those of the first of `ours`."""
     first = next(iter(ours.values()))
@@ -48,7 +59,7 @@ def _infer(kind: str, photos: list[Path], count: int, teacher: str, quick: bool,
         if crops:
             nslabels.infer(teacher=teacher, keep_crops=True)
             ours["nslabels, from crops"] = timing.function("ours.infer", teacher=teacher, compile=GPU or None)
-        peers = {name: timing.function("loaders.infer", teacher, *how) for name, how in _peers(quick).items()}
+        peers = _time_peers("loaders.infer", teacher, quick=quick)
         _report(f"infer: {teacher}, {count:,} {kind} files", ours, peers)
 
 
@@ -64,9 +75,7 @@ def others(photos: list[Path], scale: float) -> None:
     _infer("12-megapixel JPEG", photos, count // 4, TEACHERS[1], quick=True, crops=True)
 
 
-def _train(
-    photos: list[Path], kind: str, model: str, size: int, batch: int, steps: int, pool: int, **more: Any
-) -> None:
+def _train(photos: list[Path], kind: str, model: str, size: int, batch: int, steps: int, pool: int) -> None:
     classes = 1000 if size > 64 else 10
     inputs.write_photos(photos, pool, kind)
     nslabels.add("pool")
@@ -74,10 +83,7 @@ def _train(
     nslabels.query()
     options = {"model": model, "img_size": size, "batch_size": batch, "steps": steps, "compile": GPU or None}
     ours = timing.function("ours.train", **options)
-    peers = {
-        name: timing.function("loaders.train", model, size, batch, steps, classes, *how)
-        for name, how in _peers(**more).items()
-    }
+    peers = _time_peers("loaders.train", model, size, batch, steps, classes, quick=False)
     _report(f"train: {model}, {size} px, {steps:,} steps of {batch:,}", {"nslabels": ours}, peers)
     print(f"nslabels waited for data {float(Path('waited.txt').read_text()):.1%} of the time.")
 
@@ -85,13 +91,13 @@ def _train(
 def train(photos: list[Path], scale: float) -> None:
     batch, steps = (256, max(4, round(400 * scale))) if GPU else (32, max(2, round(6 * scale)))
     with empty_folder():  # The pool is larger than is drawn, so that every image is decoded, as the peers' are.
-        _train(photos, "JPEG", "resnet50", 224, batch, steps, (steps + 1) * batch, quick=False)
+        _train(photos, "JPEG", "resnet50", 224, batch, steps, (steps + 1) * batch)
 
 
 def small(photos: list[Path], scale: float) -> None:
     model, batch, steps, pool = ("nsnet64", 1024, 4000, 50_000) if GPU else ("nsnet32", 64, 60, 1000)
     steps, pool = max(4, round(steps * scale)), max(batch, round(pool * scale))
     with empty_folder():
-        _train(photos, "32 px PNG", model, 32, batch, steps, pool, quick=False)
+        _train(photos, "32 px PNG", model, 32, batch, steps, pool)
         rate = timing.function("ours.run", teacher="student-1", steps=steps, batch_size=batch, compile=GPU or None)
         print(f"run, with its relabelling{' and compiling' * GPU}: {rate.result:,.0f} samples/s")

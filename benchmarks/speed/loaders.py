@@ -7,6 +7,7 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 import timm
+import timm.optim
 import torch
 from torch.nn import functional
 

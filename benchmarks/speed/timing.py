@@ -21,6 +21,10 @@ print(started, time.time(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxr
 """
 
 
+class Failed(SystemExit):
+    """With what the process wrote to stderr."""
+
+
 @dataclass(frozen=True)
 class Timing:
     started: float
@@ -54,7 +58,7 @@ def _process(*words: object) -> Timing:
     line = [sys.executable, "-c", _RELAY, sys.executable, *map(str, words)]
     done = subprocess.run(line, capture_output=True, text=True, env=environment)
     if done.returncode:
-        raise SystemExit(done.stderr)
+        raise Failed(done.stderr)
     last_line, figures = done.stdout.splitlines()
     started, ended, kilobytes = map(float, figures.split())
     return Timing(started, ended - started, kilobytes * 1024 / 1e9, last_line)

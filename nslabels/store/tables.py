@@ -77,7 +77,7 @@ def commit(uri: str, fragments: Iterable[FragmentMetadata], schema: pa.Schema, b
     """Make `fragments`, in this order, the whole table, provided that it is still at `base`."""
     fragments, version = list(fragments), base.version if base is not None else 0
     known = digests(base) if base is not None else {}
-    sums = {name: known.get(name) or places.digest(f"{uri}/data/{name}") for name in _files(fragments)}
+    sums = {name: known[name] if name in known else places.digest(f"{uri}/data/{name}") for name in _files(fragments)}
     schema = schema.with_metadata((schema.metadata or {}) | {_DIGESTS: json.dumps(sums)})
     conflict = Conflict(f"Another command changed {uri} meanwhile. Run this one again when that has ended.")
     # Lance only tries to create the next version's file, which a clean-up of old versions may have removed.

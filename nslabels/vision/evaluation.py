@@ -1,7 +1,7 @@
 """`eval`: accuracy and robustness on held-out images, and paired comparisons between models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -17,7 +17,6 @@ from nslabels.pixels import corruptions as corrupting
 from nslabels.progress import Callback, Reporter
 from nslabels.relations.catalog import robustness_rows
 from nslabels.store import Location, Store, failures
-from nslabels.store.images import Images
 from nslabels.vision import exams, scoring
 from nslabels.vision import models as zoo
 from nslabels.vision.hardware import Precision, pick_device, pick_precision
@@ -39,8 +38,8 @@ class Evaluation(Inline):
     failed: int
     models: list[Score]
     comparisons: list[Comparison]  # each model after the first, against the first
-    robustness: pa.Table | None  # the rows that the relation of this name gained
-    notes: list[str]
+    robustness: pa.Table | None = None  # the rows that the relation of this name gained
+    notes: list[str] = field(default_factory=list)
 
 
 def eval(
@@ -92,11 +91,8 @@ def eval(
     require(pgd_steps > 0 and (limit is None or limit > 0), "--pgd-steps and --limit must be 1 or more.")
     require(seed >= 0, "--seed must be at least 0.")
     require(data is not None or classes is None, "--classes goes with --data.")
-    opened, reporter, chosen = (
-        Store.open(store) if data is None else Store(store),
-        Reporter(progress),
-        pick_device(device),
-    )
+    opened = Store.open(store) if data is None else Store(store)
+    reporter, chosen = Reporter(progress), pick_device(device)
     prepare = partial(
         Predictor, device=chosen, precision=pick_precision(precision, chosen), reporter=reporter, batch_size=batch_size
     )
@@ -107,14 +103,13 @@ def eval(
     where = split if data is None else str(Path(data).expanduser().resolve())
     names = read_classes(classes) if classes else None
     found = None if data is None else published.read(Path(where), names, limit, seed, reporter)
-    stressed = found if isinstance(found, published.Stressed) else None
+    stressed, folder = (found, None) if isinstance(found, published.Stressed) else (None, found)
 
     classifiers = [zoo.load(opened, name) for name in models or [None]]
     count, place = len(classifiers), None
     alexnet = stressed and not reference and exams.is_imagenet_c(stressed, classifiers)
     if (corruptions or perturbations or stressed) and not alexnet:
         place = _with_reference(opened, classifiers, reference)
-    records = [record for classifier in classifiers if (record := zoo.record_of(opened, classifier))]
 
     if stressed:
         others = {"corruptions": corruptions, "perturbations": perturbations, "attack": strengths}
@@ -122,48 +117,28 @@ def eval(
         require(not any(others.values()), f"{data} has its own {stressed.trials.suite}, and no clean image to stress.")
         classifiers = [exams.for_folder(each, stressed.classes, reporter, only=False) for each in classifiers]
         panel = Panel(opened, classifiers, place, prepare, where, reporter)
-        tallies = panel.stress(stressed.trials)[:count]
-        truth, seen, failed = np.concatenate(tallies[0].truth), 0, 0
-        marked = [(np.concatenate(tally.right), None) for tally in tallies]
-        scores = [scoring.score(each, truth, *marks) for each, marks in zip(classifiers, marked, strict=False)]
-        pairs = list[Comparison]()  # the versions of one image are not independent, which its interval needs
-        scores = [replace(score, interval=_widened(score.accuracy, stressed.trials.images)) for score in scores]
+        result = _on_stressed(stressed, panel, count, where)
     else:
-        if isinstance(found, published.Folder):
-            exam = exams.folder_exam(opened, where, found, records, reporter)
-            classifiers = [
-                exams.for_folder(each, sorted(set(found.classes)), reporter, only=True) for each in classifiers
-            ]
-        else:
-            exam = scoring.split_exam(Images(opened), split, records, reporter)
-        exams.check(exam, classifiers, reporter)
+        exam, classifiers = exams.choose(opened, split, where, folder, classifiers, reporter)
         panel = Panel(opened, classifiers, place, prepare, where, reporter)
-        exam, scores, pairs, failed = _clean(exam, panel.predictors[:count], reporter)
-        truth, seen = exam.truth, exam.trained_on
+        exam, result = _on_clean(exam, panel.predictors[:count], reporter)
         if corruptions or perturbations or strengths:
             some = _sampled(exam, limit or _STRESSED, seed, reporter)
             for make in [trials.corrupted] * corruptions + [trials.perturbed] * perturbations:
                 panel.stress(make(some, seed))
             if strengths:
                 panel.attack(some, count, strengths, pgd_steps, seed)
-
-    for result in panel.results if opened.exists else []:
-        opened.catalog.put(partial(replace, result))
-    return Evaluation(
-        split=where,
-        images=stressed.trials.images if stressed else len(truth),
-        trained_on=seen,
-        failed=failed,
-        models=list(map(panel.with_figures, scores)),
-        comparisons=pairs,
-        robustness=robustness_rows(panel.results) if panel.results else None,
-        notes=reporter.notes,
+    for measured in panel.results if opened.exists else []:
+        opened.catalog.put(partial(replace, measured))
+    robustness = robustness_rows(panel.results) if panel.results else None
+    return replace(
+        result, models=list(map(panel.with_figures, result.models)), robustness=robustness, notes=reporter.notes
     )
 
 
 def _with_reference(store: Store, classifiers: list[zoo.Classifier], name: str | None) -> int:
     """The reference's place in `classifiers`, to which it is added if need be."""
-    name = name or first_teacher(store, [record for each in classifiers if (record := zoo.record_of(store, each))])
+    name = name or first_teacher(store, zoo.records_of(store, classifiers))
     if name is None:
         return 0
     reference, digests = zoo.load(store, name), [classifier.digest for classifier in classifiers]
@@ -172,10 +147,17 @@ def _with_reference(store: Store, classifiers: list[zoo.Classifier], name: str |
     return [*digests, reference.digest].index(reference.digest)
 
 
-def _clean(
-    exam: Exam, predictors: list[Predictor], reporter: Reporter
-) -> tuple[Exam, list[Score], list[Comparison], int]:
-    """The exam without its unreadable images, the scores and comparisons on it, and how many those were."""
+def _on_stressed(stressed: published.Stressed, panel: Panel, count: int, where: str) -> Evaluation:
+    """The versions of one image are not independent. So intervals go by the images, and no pairs are compared."""
+    images, scores = stressed.trials.images, []
+    for predictor, tally in zip(panel.predictors, panel.stress(stressed.trials)[:count], strict=False):
+        score = scoring.score(predictor.classifier, np.concatenate(tally.truth), np.concatenate(tally.right), None)
+        scores.append(replace(score, interval=proportion(round(score.accuracy * images), images)))
+    return Evaluation(split=where, images=images, trained_on=0, failed=0, models=scores, comparisons=[])
+
+
+def _on_clean(exam: Exam, predictors: list[Predictor], reporter: Reporter) -> tuple[Exam, Evaluation]:
+    """With the exam less its unreadable images."""
     marks = [scoring.mark(exam, predictor, reporter) for predictor in predictors]
     usable, failed = scoring.answered_by_all(marks), {failure for each in marks for failure in each.failures}
     if not usable.any():
@@ -185,7 +167,14 @@ def _clean(
         if exam.store:
             failures.update(exam.store, failed)
     sitting = scoring.Sitting(exam, [predictor.classifier for predictor in predictors], marks)
-    return sitting.exam, sitting.scores, [sitting.compare(model, 0) for model in range(1, len(marks))], len(failed)
+    return sitting.exam, Evaluation(
+        split=exam.name,
+        images=len(sitting.exam.ids),
+        trained_on=exam.trained_on,
+        failed=len(failed),
+        models=sitting.scores,
+        comparisons=[sitting.compare(model, 0) for model in range(1, len(marks))],
+    )
 
 
 def _sampled(exam: Exam, limit: int, seed: int, reporter: Reporter) -> Exam:
@@ -193,7 +182,3 @@ def _sampled(exam: Exam, limit: int, seed: int, reporter: Reporter) -> Exam:
     if len(rows) < len(exam.ids):
         reporter.note(f"Robustness is measured on {len(rows):,} of the {len(exam.ids):,} images. --limit sets that.")
     return replace(exam, ids=exam.ids[rows], truth=exam.truth[rows])
-
-
-def _widened(accuracy: float, images: int) -> tuple[float, float]:
-    return proportion(round(accuracy * images), images)

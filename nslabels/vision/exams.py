@@ -11,14 +11,28 @@ from nslabels.progress import Reporter
 from nslabels.selection.overlap import contents_trained_on
 from nslabels.store import Store
 from nslabels.store.files import File, Loose
-from nslabels.store.images import Images
+from nslabels.store.images import Images, Split
 from nslabels.store.records import Model
-from nslabels.vision.models import Classifier, imagenet_names
+from nslabels.vision.models import Classifier, imagenet_names, records_of
 from nslabels.vision.robustness.published import CIFAR_CLASSES, Folder, Stressed
-from nslabels.vision.scoring import Exam
+from nslabels.vision.scoring import Exam, split_exam
 
 
-def folder_exam(store: Store, name: str, folder: Folder, models: list[Model], reporter: Reporter) -> Exam:
+def choose(
+    store: Store, split: Split, name: str, folder: Folder | None, classifiers: list[Classifier], reporter: Reporter
+) -> tuple[Exam, list[Classifier]]:
+    """The exam on `folder` or else on the split, and the classifiers as they sit it."""
+    records = records_of(store, classifiers)
+    if folder:
+        exam = _folder_exam(store, name, folder, records, reporter)
+        classifiers = [for_folder(each, sorted(set(folder.classes)), reporter, only=True) for each in classifiers]
+    else:
+        exam = split_exam(Images(store), split, records, reporter)
+    _check(exam, classifiers, reporter)
+    return exam, classifiers
+
+
+def _folder_exam(store: Store, name: str, folder: Folder, models: list[Model], reporter: Reporter) -> Exam:
     files, ids = Loose(folder.paths), np.arange(len(folder.paths))
     seen = np.zeros(len(ids), bool)
     if models:
@@ -59,7 +73,7 @@ def is_imagenet_c(stressed: Stressed, classifiers: list[Classifier]) -> bool:
     return stressed.trials.suite == "corruptions" and whole and set(stressed.classes) <= wordnet.keys()
 
 
-def check(exam: Exam, classifiers: list[Classifier], reporter: Reporter) -> None:
+def _check(exam: Exam, classifiers: list[Classifier], reporter: Reporter) -> None:
     name, seen = exam.name, exam.trained_on
     mend = f"`nslabels add FOLDER --as {name}`" if exam.store else "another --data"
     require(

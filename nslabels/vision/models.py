@@ -140,6 +140,10 @@ def record_of(store: Store, classifier: Classifier) -> Model | None:
     return store.catalog.find(Model, classifier.name) or lineage.stored_model(store, classifier.digest)
 
 
+def records_of(store: Store, classifiers: list[Classifier]) -> list[Model]:
+    return [record for classifier in classifiers if (record := record_of(store, classifier))]
+
+
 def class_names(network: Any, origin: Origin) -> list[str] | None:
     """The distinct, readable names of a trained head's classes; None if they are not known."""
     config, count = network.pretrained_cfg, network.num_classes

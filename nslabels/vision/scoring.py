@@ -99,8 +99,7 @@ def sit(
 ) -> Sitting | None:
     """Put a split to these models, unless their answers are kept. None if the first can't be scored on it."""
     classifiers = [models.load(store, name) for name in names]
-    records = [record for classifier in classifiers if (record := models.record_of(store, classifier))]
-    exam = split_exam(Images(store), split, records, reporter)
+    exam = split_exam(Images(store), split, models.records_of(store, classifiers), reporter)
     if not set(exam.truth) & set(classifiers[0].classes):
         return None
     half = pick_precision(precision, device)

@@ -65,7 +65,7 @@ class Course:
         rounds, promoted = settings.rounds(self._shop.device.type, warm=warm), list[Model]()
         fresh = _start_of(root) if root else {"model": teacher}
         for number in range(1, rounds + 1):
-            start = {"init": teacher, "as_from_scratch": scratch} if warm else fresh
+            start = {"init": teacher} if warm else fresh
             this = Round(stages, self._relabeller, settings, number, rounds, self._started)
             prepare = partial(this.prepare, teacher, settings.for_student(number, start))
             try:

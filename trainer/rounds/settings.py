@@ -12,7 +12,6 @@ from nslabels.selection.targets import SMOOTHING
 # Options of `train` that every model of a run takes.
 _SHARED = ("img_size", "batch_size", "aug", "hflip", "vflip", "color", "magnitude", "seed", "precision", "compile")
 _PLAIN = {"hard": False, "temperature": 1.0, "smoothing": SMOOTHING, "pseudo_only": False, "freeze": 0.0}
-_PLAIN |= {"corrected": True}
 PAPER = {"relabels": 1, "warm": False, "where": "conf > 0.3", "balance": 130_000, "align": "none"}
 PAPER |= {"temperature": 1.0, "in_domain": False}
 
@@ -56,7 +55,7 @@ class Settings:
         weights = {"model": named} if (named := self.of_round("student", number)) else start
         teaching = {"hard": self["hard"], "temperature": self["temperature"] or 0.5, "pseudo_only": self["two_stage"]}
         length = {"steps": self["steps"], "lr": self["lr"], "ratio": self.of_round("ratio", number)}
-        return _given(self._shared() | weights | teaching | length | {"seed": self["seed"] + number, "longer": True})
+        return _given(self._shared() | weights | teaching | length | {"seed": self["seed"] + number})
 
     def for_control(self, recipe: dict[str, Any], start: dict[str, Any], steps: int) -> dict[str, Any]:
         """The student's `recipe`, but for what concerns pseudo-labels."""

@@ -53,10 +53,8 @@ class Stages:
 
     def gain(self, model: Model) -> float | None:
         """Over its rival, on val."""
-        gain: float | None = next(ended for ended in self.record.stages.values() if ended["model"] == model.name)[
-            "gain"
-        ]
-        return gain
+        gains: dict[str, float | None] = {ended["model"]: ended["gain"] for ended in self.record.stages.values()}
+        return gains[model.name]
 
     def settle(self, stage: str, plan: dict[str, int]) -> None:
         """What depends on the clock is settled once, by the lead, and recorded."""

@@ -101,10 +101,8 @@ def attack(
 ) -> list[Row]:
     """Accuracy under FGSM and PGD at each strength, in fp32 on the model's own input."""
     classifier, network, device = predictor.classifier, predictor.exact, predictor.device
-    loader, truth = (
-        Loader(exam.files, classifier.preprocessing, device),
-        translation(list(exam.truth), classifier.classes),
-    )
+    loader = Loader(exam.files, classifier.preprocessing, device)
+    truth = translation(list(exam.truth), classifier.classes)
     size = max(1, predictor.batch_size // (1 if device.type == "cpu" else 4))  # gradients take room
     cases = [("clean", 0.0), *((name, eps) for eps in strengths for name in ("fgsm", "pgd"))]
 
@@ -115,10 +113,10 @@ def attack(
         draws = [np.random.default_rng([seed, image]).uniform(-1, 1, pixels.shape[1:]) for image in batch.ids]
         begin, found = torch.from_numpy(np.stack(draws)).float().to(device), []
         for name, eps in cases:
-            attacked = (
-                pixels if name == "clean" else attacks.fgsm(network, pixels, labels, eps) if name == "fgsm" else None
-            )
-            attacked = attacks.pgd(network, pixels, labels, eps, begin, steps) if attacked is None else attacked
+            if name == "pgd":
+                attacked = attacks.pgd(network, pixels, labels, eps, begin, steps)
+            else:
+                attacked = attacks.fgsm(network, pixels, labels, eps) if name == "fgsm" else pixels
             with torch.no_grad():
                 found.append((network(attacked).argmax(1).cpu().numpy() == known) & batch.usable)
         return np.array(found)

@@ -21,6 +21,9 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 def write(table: pa.Table, format: str) -> None:
     """`format` is one of the `sql` command's, or `object` for `--json`."""
+    for place, field in enumerate(table.schema) if format != "parquet" else ():
+        if pa.types.is_timestamp(field.type) and field.type.unit == "ns":  # which Python's datetime can't hold
+            table = table.set_column(place, field.name, table[place].cast(pa.string()))
     if format == "table":
         print_table(table)
     elif format == "csv":

@@ -18,4 +18,4 @@ class _NoPandas:
 def quicken(command: str) -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     if command in _SQL_ONLY:
-        sys.meta_path.insert(0, _NoPandas)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _NoPandas)

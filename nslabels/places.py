@@ -163,6 +163,7 @@ def remove_file(place: str) -> None:
 
 def download(place: str, target: Path) -> None:
     """Copy a file that never changes. A large one on the same disk is linked instead."""
+    target.unlink(missing_ok=True)  # it may be a link to the original
     if not is_remote(place) and os.path.getsize(place) > _LINKED_FROM:
         with suppress(OSError):
             return os.link(place, target)

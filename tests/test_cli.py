@@ -85,6 +85,7 @@ def test_sql_formats(taught, run):
     assert list(csv.reader(io.StringIO(run(query + "--format csv"))))[1][:5] == ["'=1+1", "-1", "[red]x", "2", "[1, 2]"]
     assert pq.read_table(io.BytesIO(run(query + "--format parquet")))["a"].to_pylist() == ["=1+1"]
     assert "[red]x" in run(query)
+    assert run("""nslabels sql "SELECT 'a' || chr(13) AS a, 1 AS b" --format csv""") == 'a,b\n"a\r",1\n'
     assert "(200 of 300 rows" in run("nslabels sql 'FROM range(300)'")
 
 
@@ -141,7 +142,15 @@ def test_progress_gives_the_rate_and_the_time_left(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "line", ["--help", "status", "sql 'FROM drift(1, 1)'", "query --balance auto", "add pool", "report"]
+    "line",
+    [
+        "--help",
+        "status",
+        "sql 'SELECT *, make_timestamp_ns(1) FROM drift(1, 1)'",
+        "query --balance auto",
+        "add pool",
+        "report",
+    ],
 )
 def test_store_commands_never_import_torch(taught, line):
     command = [sys.executable, "-X", "importtime", "-m", "nslabels", *shlex.split(line)]

@@ -17,12 +17,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nslabels
-from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iteration, write
+from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iteration, view, write
 from nslabels import NslabelsError, pixels
 from nslabels.inspection import drifting
 from nslabels.selection import checking
 from nslabels.store import manifests, tables
 from nslabels.vision.folding import folded
+from nslabels.vision.models import Classifier
+from nslabels.vision.serving import serving_network
 
 
 def with_statistics(network):
@@ -54,6 +56,14 @@ def test_a_convolution_with_a_second_use_is_not_folded():
     for network in Shortcut(), nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True), nn.BatchNorm2d(4)):
         x = torch.randn(2, 3, 8, 8)
         assert torch.equal(folded(with_statistics(network), (8, 8))(x), network(x))
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "dla34", "levit_128s"])
+def test_every_kind_of_head_stays_in_full_precision(name):
+    size, network = 224 if "levit" in name else 32, timm.create_model(name, num_classes=3)
+    classifier = Classifier(name=name, network=network, classes=CLASSES, preprocessing=view(size))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert serving_network(classifier, "bf16", features=False)(torch.zeros(1, 3, size, size)).dtype == torch.float32
 
 
 _KERNEL = """
@@ -162,6 +172,7 @@ def test_many_unread_images_are_screened_as_training_reads_them(taught, monkeypa
     write("test/red/1.png", picture(99))
     nslabels.add("test", as_="test")
     assert nslabels.eval(student.name, split="test").trained_on == 1
+    assert nslabels.eval(student.name).trained_on == 0
     with pytest.raises(NslabelsError, match="held out"):
         nslabels.train("manifest.lance", steps=1)
 

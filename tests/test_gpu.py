@@ -8,6 +8,7 @@ import nslabels
 from helpers import encoded, load_all, picture, rows, view, write
 from nslabels.trainer import feed
 from nslabels.trainer.noise import Noise
+from nslabels.vision import loading
 from nslabels.vision.hardware import pick_device
 
 DEVICE = pick_device(None)
@@ -36,6 +37,14 @@ def test_awkward_jpegs_decode_as_on_the_cpu():
         assert np.abs(on_cpu[name] - on_gpu[name]).mean() < 1.5, name
 
 
+def test_the_resize_kernel_is_in_use_and_kept_crops_give_the_same_labels(taught):
+    if DEVICE.type == "cuda":
+        assert loading._ragged_kernel(view(224, crop_pct=0.875), DEVICE)
+    nslabels.infer()
+    nslabels.infer(keep_crops=True)
+    assert rows("SELECT count(*), max(tv) < 1e-3 FROM drift(2, 3)") == [(120, True)]
+
+
 def test_noise_is_the_same_as_on_the_cpu():
     noise = Noise(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
     canvases = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
@@ -46,7 +55,8 @@ def test_noise_is_the_same_as_on_the_cpu():
 @pytest.mark.parametrize("compile", [False, True])
 def test_labels_are_the_same_as_on_the_cpu(taught, compile):
     nslabels.infer(device="cpu", precision="fp32")
-    assert nslabels.infer(compile=compile, batch_size=32).device == str(DEVICE)
+    result = nslabels.infer(compile=compile, batch_size=16)
+    assert result.device == str(DEVICE) and not any("failed" in note for note in result.notes)
     assert rows("SELECT count(*), avg(tv) < 0.005 FROM drift(2, 3)") == [(120, True)]
 
 

@@ -200,7 +200,7 @@ def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
             nslabels.train("manifest.lance", progress=events.append)
         recipes.append(stopped.value.args[0])
     assert recipes[0] == recipes[1]
-    assert "nsnet16 from scratch at 24 px" in events[0].text
+    assert "a teacher from scratch (nsnet16) at 24 px" in events[0].text
     assert f"{recipes[0].steps:,} steps of {recipes[0].batch_size} images" in events[0].text
 
 

@@ -3,13 +3,14 @@
 from nslabels.trainer.learner import Learner, Workshop
 
 
-def announce(learner: Learner, shop: Workshop) -> None:
+def announce(learner: Learner, shop: Workshop, role: str) -> None:
     origin, source, recipe, parts = learner.origin, learner.source, learner.recipe, learner.parts
     noise, parameters, reporter = recipe.noise, learner.parameters, shop.reporter
     device = shop.device if shop.ranks.alone else f"{shop.ranks.size} ranks of {shop.device.type}"
     mix = f" ({parts[0].count} labelled, {parts[1].count} pseudo-labelled)" if len(parts) == 2 else ""
+    start = f"from the weights of {origin.name}" if origin.pretrained else f"from scratch ({origin.name})"
     reporter.note(
-        f"Training {origin.name} {'from its weights' if origin.pretrained else 'from scratch'} at {recipe.img_size} px "
+        f"Training a {role} {start} at {recipe.img_size} px "
         f"on {device} in {recipe.precision}: {recipe.steps:,} steps of {recipe.batch_size} images{mix}, "
         f"learning rate {recipe.lr:g}. Noise: {noise.ops} RandAugment ops of magnitude {noise.magnitude:g}"
         f"{'' if noise.color else ' without colour'}, hflip {noise.hflip:g}, dropout {recipe.drop:g}, "

@@ -145,7 +145,7 @@ def train(
             saving.check_name(opened, name, learner.job)
         saved = ranks.lead(lambda: model_files.unreported(opened, learner.job))
         if saved is None:
-            remarks.announce(learner, shop)
+            remarks.announce(learner, shop, "student" if selection else "teacher")
             learner.learn(selection, learner.recipe.steps)
         record = shop.lead(lambda: _conclude(shop, learner, saved, name))
     return Trained(

@@ -64,11 +64,12 @@ def _infer(kind: str, photos: list[Path], count: int, teacher: str, quick: bool,
 
 
 def infer(photos: list[Path], scale: float) -> None:
-    _infer("JPEG", photos, round((100_000 if GPU else 4000) * scale), TEACHERS[0], quick=True, crops=GPU)
+    """Compiled peers get whole batches only: a shorter last one would have them compile again."""
+    _infer("JPEG", photos, round((102_400 if GPU else 4000) * scale), TEACHERS[0], quick=True, crops=GPU)
 
 
 def others(photos: list[Path], scale: float) -> None:
-    count = round((50_000 if GPU else 384) * scale)
+    count = round((51_200 if GPU else 384) * scale)
     for teacher in TEACHERS[GPU:]:
         _infer("JPEG", photos, count, teacher, quick=False)
     _infer("PNG", photos, count, TEACHERS[1], quick=True)

@@ -33,7 +33,9 @@ def write_photos(photos: list[Path], count: int, kind: str, folder: Path = Path(
             return photo.read_bytes()
         image, buffer = Image.open(photo).convert("RGB"), io.BytesIO()
         if size and size > image.size:  # tiles keep a camera's detail, and so its file size
-            image = Image.fromarray(np.pad(image, [(0, size[1]), (0, size[0]), (0, 0)], "wrap")).crop((0, 0, *size))
+            image = Image.fromarray(np.pad(np.asarray(image), [(0, size[1]), (0, size[0]), (0, 0)], "wrap")).crop(
+                (0, 0, *size)
+            )
         image.resize(size or image.size).save(buffer, format, quality=90, compress_level=3)
         return buffer.getvalue()
 

@@ -65,7 +65,7 @@ def _prepared(network: Any, tuned: bool, compiled: bool) -> tuple[Any, torch.mem
 
 
 def _timm(config: dict[str, Any], batch: int, **noise: Any) -> Iterator[torch.Tensor]:
-    devices = {"use_prefetcher": GPU, "pin_memory": GPU, "device": DEVICE}
+    devices: dict[str, Any] = {"use_prefetcher": GPU, "pin_memory": GPU, "device": DEVICE}
     dataset = timm.data.create_dataset("", "pool")
     loader = timm.data.create_loader(dataset, batch_size=batch, num_workers=cores(), **devices, **config, **noise)
     return (images for images, _ in (chain.from_iterable(repeat(loader)) if noise else loader))

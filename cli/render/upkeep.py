@@ -39,10 +39,10 @@ def next_step(result: Status) -> list[str]:
     selections = [row for row in result.manifests.to_pylist() if not row["removed"]]
     if not result.promoted and not labelled:
         if result.images["labeled"]:
-            return ["run"] if result.images["unlabeled"] else ["train"]
+            return ["run"] if result.images["unlabeled"] else ["add", "POOL"]
         return ["add", "FOLDER", "--as", "labeled"]
     if not result.images["unlabeled"]:
-        return ["add", "FOLDER"]
+        return ["add", "POOL"]
     if result.promoted and result.promoted not in [row["teacher"] for row in labelled]:
         return ["infer"]
     if not selections or selections[-1]["iteration"] != labelled[-1]["iteration"]:

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
@@ -53,9 +54,10 @@ def _cells(values: pa.Array, risks: str) -> pa.Array:
 
 
 def _quoted(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
+    """The writer quotes only those line breaks that its own line ending has, so it is given both."""
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def write_parquet(rows: pa.RecordBatchReader, file: BinaryIO) -> int:

@@ -15,18 +15,21 @@ from nslabels.store.tables import Ids
 
 def held_out_trained_on(images: Images, models: list[Model], ids: Ids, reporter: Reporter) -> NDArray[np.bool_]:
     """For val or test images of the store. Their copies are all unselectable, so the pool is not searched."""
-    seen, version = lineage.learnt_from(images, models)
-    # Training screens unread images against those that are held out, so only a later one needs them read.
-    if version and not np.isin(ids, Images(images.store, version).ids("split IN ('val', 'test')")).all():
-        read_unread(images.store, np.flatnonzero(seen), reporter)
+    store, learnt = images.store, lineage.learnt_from(images, models)
     hashes = images.by_id.take(ids, ["hash"])["hash"].combine_chunks()
-    return _among(Images(images.store), seen, hashes, "NOT selectable")
+    found = _among(images, learnt.labeled, hashes, "NOT selectable")
+    # No copy of an image was selected, or else got past training's screen, while it was held out.
+    held = [np.isin(ids, Images(store, version).ids("split IN ('val', 'test')")) for version in learnt.versions]
+    if not np.all(held):
+        read_unread(store, np.flatnonzero(learnt.selected), reporter)
+        found |= _among(Images(store), learnt.selected, hashes, "NOT selectable") & ~np.all(held, 0)
+    return found
 
 
 def contents_trained_on(images: Images, models: list[Model], hashes: pa.Array, reporter: Reporter) -> NDArray[np.bool_]:
-    seen, _ = lineage.learnt_from(images, models)
-    read_unread(images.store, np.flatnonzero(seen), reporter)
-    return _among(Images(images.store), seen, hashes, None)
+    learnt = lineage.learnt_from(images, models)
+    read_unread(images.store, np.flatnonzero(learnt.selected), reporter)
+    return _among(Images(images.store), learnt.labeled | learnt.selected, hashes, None)
 
 
 def _among(images: Images, seen: NDArray[np.bool_], hashes: pa.Array, where: str | None) -> NDArray[np.bool_]:

@@ -1,5 +1,7 @@
 """Walking back from a model to everything that it learnt from."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -73,12 +75,18 @@ def _from_others(store: Store, model: Model) -> list[Iteration]:
     return [iteration for iteration in iterations(store, model) if iteration.snapshot not in model.manifests]
 
 
-def learnt_from(images: Images, models: list[Model]) -> tuple[NDArray[np.bool_], int | None]:
-    """Whether `models` or their ancestors trained on each id; and the oldest version of `images` in their manifests."""
-    store, seen = images.store, np.zeros(images.count, bool)
+class Learnt(NamedTuple):
+    labeled: NDArray[np.bool_]  # by id
+    selected: NDArray[np.bool_]
+    versions: set[int]  # of `images`, that the manifests were made from
+
+
+def learnt_from(images: Images, models: list[Model]) -> Learnt:
+    """The images that `models` or their ancestors trained on."""
+    store, (labeled, selected) = images.store, np.zeros((2, images.count), bool)
     family = ancestry(store, models)
     for version, in_run in {(model.images_version, model.run is not None) for model in family}:
-        seen[Images(store, version).ids(KNOWN if in_run else TRAINABLE)] = True
+        labeled[Images(store, version).ids(KNOWN if in_run else TRAINABLE)] = True
     numbers = {number for model in family for number in model.manifests}
     for borrowed in (iteration for model in family for iteration in _from_others(store, model) if iteration.snapshot):
         # A student that was never stored wrote it, having learnt from manifests of the iterations in between.
@@ -87,5 +95,5 @@ def learnt_from(images: Images, models: list[Model]) -> tuple[NDArray[np.bool_],
     manifests = [store.catalog.get(Manifest, number) for number in numbers]
     for manifest in manifests:
         for batch in open_manifest(store, manifest).to_batches(columns=["id"]):
-            seen[batch["id"].to_numpy()] = True
-    return seen, min((manifest.images_version for manifest in manifests), default=None)
+            selected[batch["id"].to_numpy()] = True
+    return Learnt(labeled, selected, {manifest.images_version for manifest in manifests})

@@ -40,7 +40,7 @@ class _Digest:
         labels = batch["label"]
         ends = np.frombuffer(labels.buffers()[1], np.int32, len(labels) + 1, 4 * labels.offset)
         numbers = [batch[name].to_numpy(zero_copy_only=False) for name in SCHEMA.names if name != "label"]
-        parts = [labels.buffers()[2][ends[0] : ends[-1]], *numbers, np.diff(ends)]
+        parts: list[Any] = [labels.buffers()[2][ends[0] : ends[-1]], *numbers, np.diff(ends)]
         for column, part in zip(self._columns, parts, strict=True):
             column.update(part)
 

@@ -36,7 +36,7 @@ class Conflict(NslabelsError):
 
 def find(uri: str, version: int | None = None, width: int = 1) -> Table | None:
     """A version of a table, by default the newest, if there is one. `width` is the length of its rows' lists."""
-    scan = {"batch_size": min(SCAN_ROWS, _SCAN_VALUES // width)}
+    scan: Any = {"batch_size": min(SCAN_ROWS, _SCAN_VALUES // width)}
     try:
         return lance.dataset(uri, version, storage_options=places.lance_options(uri), default_scan_options=scan)
     except (ValueError, OSError) as error:

@@ -102,7 +102,8 @@ class Loader:
         if self.device.type != "cuda":
             return nullcontext()
         if not hasattr(self._local, "stream"):
-            self._local.stream = torch.cuda.Stream(self.device)
+            # Streams are dealt from a pool for each priority, and a CUDA graph is recorded on one of the usual ones.
+            self._local.stream = torch.cuda.Stream(self.device, priority=-1)
         return torch.cuda.stream(self._local.stream)
 
     def _is_direct(self, file: File) -> bool:

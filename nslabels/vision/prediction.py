@@ -187,4 +187,4 @@ class Predictor:
             padding = pixels.new_zeros(size - count, *pixels.shape[1:])
             pixels = torch.cat([pixels, padding]).contiguous(memory_format=torch.channels_last)
         with autocast(self.device, self.precision):
-            return self._fast(pixels)[:count].float()
+            return self._fast(pixels)[:count].to(torch.float32, copy=True)  # a graph reuses its output

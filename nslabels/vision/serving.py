@@ -21,12 +21,13 @@ def serving_network(classifier: Classifier, precision: str, *, features: bool) -
     if classifier.columns is not None:
         whole.append(_Columns(classifier.columns))
     head = network.get_classifier()  # type: ignore[operator]
-    head_name = next((name for name, module in whole.named_modules() if module is head), None)
+    in_head = {module for part in (head if isinstance(head, tuple) else [head]) if part for module in part.modules()}
+    head_names = {name for name, module in whole.named_modules() if module in in_head}
     served: Any = folded(whole, view.size).requires_grad_(False)
     for name, module in list(served.named_modules()) if precision != "fp32" else ():
-        if name == head_name and type(module) is nn.Linear:
+        if name in head_names and isinstance(module, nn.Conv2d | nn.Linear):
             served.set_submodule(name, _FullPrecision(module))
-        elif type(module) in (nn.Conv2d, nn.Linear) and name != head_name:
+        elif type(module) in (nn.Conv2d, nn.Linear):
             module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
     result: nn.Module = served.to(memory_format=torch.channels_last)
     return result

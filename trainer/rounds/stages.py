@@ -37,14 +37,14 @@ class Stages:
 
     def take(self, stage: str, role: str, prepare: Callable[[], Prepared], rival: str | None = None) -> Model:
         """A teacher is promoted, and so is a student that is no worse than its `rival` on val."""
-        shop, store = self.shop, self.shop.store
+        shop, store, kind = self.shop, self.shop.store, "student" if role == "pretrained" else role
         if stage not in self.record.stages:
             learner, learn = prepare()
             saved = shop.lead(lambda: model_files.unreported(store, learner.job))
             if saved is None:
-                remarks.announce(learner, shop)
+                remarks.announce(learner, shop, kind)
                 learn()
-            self.seconds["student" if role == "pretrained" else role] += learner.meter.seconds
+            self.seconds[kind] += learner.meter.seconds
             ended = shop.lead(lambda: self._conclude(learner, saved, role, rival))
             self.update(stages=self.record.stages | {stage: ended})
         name = self.record.stages[stage]["model"]

@@ -27,8 +27,8 @@ class Bars:
             disable=not sys.stderr.isatty(),
         )
         self._row = self._bar.add_task("", figures="", visible=False)
-        self._first: Progress | None = None
-        self._began = self._logged = 0.0
+        # For each task under way: when it began, how much was done then, and when it was last logged.
+        self._begun: dict[str, tuple[float, int, float]] = {}
 
     def __enter__(self) -> "Bars":
         if not self._bar.disable:
@@ -44,10 +44,9 @@ class Bars:
             self._console.print(event.text)
             return
         now = monotonic()
-        if self._first is None or self._first.task != event.task:
-            self._first, self._began, self._logged = event, now, now
+        began, before, logged = self._begun.setdefault(event.task, (now, event.done, now))
         figures = f"{event.done:,}" + (f"/{event.total:,}" if event.total else "")
-        if rate := (event.done - self._first.done) / max(now - self._began, 1e-9):
+        if rate := (event.done - before) / max(now - began, 1e-9):
             left = f"{timedelta(seconds=round((event.total - event.done) / rate))} left" if event.total else ""
             figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left}  {event.detail}"
         finished = event.done == event.total
@@ -59,8 +58,8 @@ class Bars:
             figures=figures,
             visible=not finished,
         )
-        if self._bar.disable and now - self._logged > _LOG_SECONDS:
+        if self._bar.disable and now - logged > _LOG_SECONDS:
             self._console.print(f"{event.task}: {figures}".rstrip())
-            self._logged = now
+            self._begun[event.task] = began, before, now
         if finished:
-            self._first = None
+            del self._begun[event.task]

@@ -132,11 +132,12 @@ def test_a_command_has_an_example_and_the_options_of_its_function(run, name):
         assert parameter.default in (inspect.Parameter.empty, ours[option].default)
 
 
-def test_progress_gives_the_rate_and_the_time_left(capsys, monkeypatch):
-    clock = iter([0, 20])
+def test_progress_gives_the_rate_and_the_time_left_across_other_tasks(capsys, monkeypatch):
+    clock = iter([0, 5, 20])
     with bars.Bars() as bar, monkeypatch.context() as patch:
         patch.setattr(bars, "monotonic", lambda: next(clock))
         bar(Progress("Labelling", 1000, 12_000))
+        bar(Progress("Decoding", 10, 10))
         bar(Progress("Labelling", 3000, 12_000))
     assert capsys.readouterr().err == "Labelling: 3,000/12,000  100 images/s  0:01:30 left\n"
 

@@ -45,7 +45,11 @@ def run(result: Outcome) -> Commands:
         f"It ends with {result.best}{where}."
     )
     _verdict(result)
-    return [["report"], ["drift"]]
+    following = [["report"], ["drift"]]
+    if result.verdict in ("not proven", "not checked") and result.split != "test":
+        check = ["eval", result.control or result.teacher, result.student, "--split", "test"]
+        following += [["add", "TEST", "--as", "test"], check]
+    return following
 
 
 def train(result: Trained) -> Commands:
@@ -100,10 +104,12 @@ def _verdict(result: Outcome) -> None:
     caveat = "" if result.control else " With no control, longer training may account for a gain."
     ahead = {pair.baseline: -pair.difference for pair in result.comparisons if pair.verdict == "worse"}
     winner = max(ahead, key=ahead.__getitem__, default="")
+    width = max((pair.difference - pair.interval[0] for pair in result.comparisons), default=0)
     meaning = {
         "better": f"{result.student} beats {rivals}.{caveat}",
         "worse": f"{result.student} is beaten by {' and '.join(ahead)}. Use {winner} instead.",
-        "not proven": f"These images do not show that {result.student} beats {rivals}.",
+        "not proven": f"These images do not show that {result.student} beats {rivals}. "
+        f"With {result.images:,} of them, a gain under about {100 * width:.1f} points can't show.",
         "not checked": "The store has no val or test images, so nothing was checked.",
     }
     print(f"Verdict: {result.verdict}. {meaning[result.verdict]}")

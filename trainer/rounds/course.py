@@ -10,6 +10,7 @@ from nslabels.store import lineage
 from nslabels.store.images import Images
 from nslabels.store.records import Model
 from nslabels.trainer.rounds import settings as recipe
+from nslabels.trainer.rounds.control import control_course, start_of
 from nslabels.trainer.rounds.one_round import Round
 from nslabels.trainer.rounds.relabelling import Relabeller
 from nslabels.trainer.rounds.settings import Settings
@@ -63,7 +64,7 @@ class Course:
         if warm is None:  # pretrained weights are a better start than a teacher's; random ones are not
             warm = not settings["student"] and (scratch or not self._is_there(root))
         rounds, promoted = settings.rounds(self._shop.device.type, warm=warm), list[Model]()
-        fresh = _start_of(root) if root else {"model": teacher}
+        fresh = start_of(root) if root else {"model": teacher}
         for number in range(1, rounds + 1):
             start = {"init": teacher} if warm else fresh
             this = Round(stages, self._relabeller, settings, number, rounds, self._started)
@@ -95,17 +96,9 @@ class Course:
         return False
 
     def _for_control(self, student: Model) -> dict[str, Any]:
-        """It starts where the student's weights had yet to see a pseudo-label, and takes all their steps since."""
-        line = [model for model in lineage.parents(self._store, student) if lineage.teaching(self._store, model)]
-        taught = next(model for model in line if model.manifests)
-        return self._settings.for_control(
-            taught.recipe, _start_of(line[-1]), sum(each.recipe["steps"] for each in line)
-        )
+        start, steps = control_course(self._store, student)
+        taught = next(model for model in lineage.parents(self._store, student) if model.manifests)
+        return self._settings.for_control(taught.recipe, start, steps)
 
     def _tuned(self, stage: str, model: Model, size: int | None, role: str, rival: str | None) -> Model:
         return self._stages.on_labels(stage, role, self._settings.for_tuning(model.name, model.recipe, size), rival)
-
-
-def _start_of(model: Model) -> dict[str, Any]:
-    """The options of `train` that start where this model did."""
-    return {"model": model.origin} | ({} if model.pretrained else {"init": "scratch"})

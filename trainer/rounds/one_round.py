@@ -8,6 +8,7 @@ from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.learner import Learner
 from nslabels.trainer.rounds import settings as recipe
+from nslabels.trainer.rounds.control import unmatched
 from nslabels.trainer.rounds.relabelling import Relabeller
 from nslabels.trainer.rounds.settings import Settings
 from nslabels.trainer.rounds.stages import Prepared, Stages
@@ -98,6 +99,8 @@ class Round:
         labelling = max(labelling, step / trial.recipe.batch_size / 4 * self._to_label)
         scoring = 4 * labelling / self._to_label * trial.images.table.count_rows("split IN ('val', 'test')")
         left = 60 * settings["minutes"] - (time.monotonic() - self._started) - scoring
+        if settings["control"] and self._has_labels and trial.origin.pretrained:
+            left -= step * sum(model.recipe["steps"] for model in unmatched(self._shop.store, trial.origin.record)[0])
         step *= (1 + settings["control"] * self._has_labels) * (1 + recipe.TUNING * settings["two_stage"])
         step *= 1 + recipe.TUNING * ((settings["finetune_size"] or 0) / trial.recipe.img_size) ** 2
         ours = left / (self._rounds - self._number + 1)

@@ -81,3 +81,12 @@ def test_a_bad_row_records_nothing(taught, line, message):
     with pytest.raises(NslabelsError, match=message):
         correct("pool/red/00.png,green,", line)
     assert snapshot("nslabels.db") == before
+
+
+def test_a_table_in_memory_reads_as_a_file_does(taught):
+    chosen = nslabels.sql("SELECT path, 'blue' AS label, conf FROM latest WHERE path LIKE '%pool/red%' LIMIT 2")
+    assert nslabels.correct(chosen.to_pandas()[::-1]).labeled == 2 and nslabels.import_(chosen).images == 2
+    with pytest.raises(NslabelsError, match="table, row 1: unknown class pink"):
+        nslabels.correct({"path": ["pool/red/00.png"], "label": ["pink"]})
+    with pytest.raises(NslabelsError, match="Give a file, or a table"):
+        nslabels.correct(7)

@@ -197,3 +197,14 @@ def test_an_edited_or_foreign_copy_is_refused(taught):
     ]:
         with pytest.raises(NslabelsError, match=message):
             manifests.identify(Store(store), path)
+
+
+@pytest.mark.parametrize("held", [True, False])
+def test_rows_that_arrive_out_of_order_are_written_in_order(held, monkeypatch):
+    monkeypatch.setattr(candidates, "_MOST_HELD", 10**6 * held)
+    monkeypatch.setattr(candidates, "SCAN_ROWS", 64)
+    rng = np.random.default_rng(0)
+    ids, label_ids, confs = rng.permutation(500), rng.integers(0, 3, 500), rng.choice([0.6, 0.7, 1], 500)
+    add_tiny(range(500))
+    store_iteration(ids, peaked(label_ids, confs, 3), names(3))
+    assert read(nslabels.query(balance=100).path) == plain_selection(ids, label_ids, confs, 100, None)

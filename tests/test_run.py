@@ -192,12 +192,15 @@ def test_foreign_images_are_left_out_only_where_there_are_many(taught, val):
 def test_no_control_or_fresh_student_starts_from_weights_that_saw_the_pool(taught):
     nslabels.run(control=False, **QUICK)
     nslabels.run(**QUICK)
+    nslabels.run(**QUICK)
     nslabels.run(warm=False, **QUICK)
     assert rows("SELECT name, init, recipe ->> 'steps' FROM models WHERE run > 1") == [
         ("student-2", "student-1", "12"),
         ("control-1", "teacher", "24"),
-        ("student-3", "scratch", "12"),
-        ("control-2", "scratch", "12"),
+        ("student-3", "student-2", "12"),
+        ("control-2", "control-1", "12"),
+        ("student-4", "scratch", "12"),
+        ("control-3", "scratch", "12"),
     ]
 
 

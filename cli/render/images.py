@@ -26,7 +26,10 @@ def add(result: Added) -> Commands:
         kinds = listing(f"{count:,} {kind}" for kind, count in result.ignored.items())
         parts.append(f"Ignored {sum(result.ignored.values()):,} other files: {kinds}.")
     print(" ".join(parts))
-    return [["sql", "FROM failures"]] * bool(result.failed) + [next_step(nslabels.status(store=result.store))]
+    status = nslabels.status(store=result.store)
+    scorable = status.promoted and result.split in ("val", "test")
+    following = ["eval", "--split", result.split] if scorable else next_step(status)
+    return [["sql", "FROM failures"]] * bool(result.failed) + [following]
 
 
 def retire(result: Retired) -> Commands:

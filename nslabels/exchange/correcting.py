@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Corrected:
     unchanged: int  # rows that are blank, or say what is recorded already
 
 
-def correct(file: Location, *, root: Location | None = None, store: Location | None = None) -> Corrected:
+def correct(file: Location | Any, *, root: Location | None = None, store: Location | None = None) -> Corrected:
     """Record people's labels and rejections. They hold for every later manifest, and for each copy of the image.
 
     A pool image gets its label with full confidence; a labelled, val or test image gets a new true label. A rejected
@@ -45,7 +46,7 @@ def correct(file: Location, *, root: Location | None = None, store: Location | N
 
     Args:
         file: CSV, TSV, JSON Lines or Parquet with `path`, and `label` or `reject` or both. A row with no label and
-            `reject` false takes a correction back.
+            `reject` false takes a correction back. An Arrow, pandas or Polars table will do too.
         root: The folder that relative paths start from. Default: whichever fits the store's images.
         store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
     """

@@ -1,6 +1,7 @@
 """`import`: another model's predictions become an iteration."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from nslabels.errors import listing, require
 from nslabels.exchange import paths, predictions
@@ -33,7 +34,7 @@ class Imported:
 
 
 def import_(
-    file: Location,
+    file: Location | Any,
     *,
     classes: Location | None = None,
     add_missing: bool = False,
@@ -46,7 +47,8 @@ def import_(
     """Store any model's predictions as the next iteration. The whole file is checked before anything is written.
 
     Args:
-        file: Parquet, CSV or JSON Lines, with `path` and either `probs` or `label` and `conf`.
+        file: Parquet, CSV or JSON Lines, with `path` and either `probs` or `label` and `conf`. An Arrow, pandas or
+            Polars table will do too.
         classes: A file of class names, one on each line, in the order of `probs`. For `label` and `conf` the default
             is the labelled images' classes, else the labels that occur.
         add_missing: Add unknown paths to the pool, without reading them until their pixels are needed.

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,10 +44,12 @@ class Sheet:
     Parquet is `typed`. In the other formats every cell is stripped text, or null if it is empty.
     """
 
-    def __init__(self, location: Location, keys: Sequence[str]) -> None:
-        self.path, self._keys = Path(location).expanduser(), [column_key(key) for key in keys]
-        self._suffix = self.path.suffix.lower()
-        require(self.path.is_file(), f"There is no file {self.path}.")
+    def __init__(self, source: Location | Any, keys: Sequence[str]) -> None:
+        """`source` is a file, or a table in memory, which is read as Parquet is."""
+        self._keys, self._held = [column_key(key) for key in keys], _in_memory(source)
+        self.path = Path("table" if self._held else source).expanduser()
+        self._suffix = PARQUET[0] if self._held else self.path.suffix.lower()
+        require(self._held or self.path.is_file(), f"There is no file {self.path}.")
         require(
             self._suffix in (*PARQUET, *_JSON_LINES, *_TEXT),
             f"{self.path} is of no kind that can be read. Save a table as CSV, TSV, JSON Lines or Parquet.",
@@ -54,7 +57,7 @@ class Sheet:
         self.typed = self._suffix in PARQUET
         self.unit = "row" if self.typed else "line"
         if self.typed:
-            headers = open_parquet(self.path).schema_arrow.names
+            headers = (self._held or open_parquet(self.path)).schema_arrow.names
         elif self._suffix in _JSON_LINES:
             headers = list(dict.fromkeys(column_key(name) for _, row in self._objects() for name in row))
         else:
@@ -114,7 +117,7 @@ class Sheet:
         return NslabelsError("\n".join([*shown, *[f"And {more:,} more."] * (more > 0), mend]))
 
     def _parquet_batches(self, columns: list[str], size: int) -> Iterator[pa.Table]:
-        file, done = open_parquet(self.path), 0
+        file, done = self._held or open_parquet(self.path), 0
         names = [file.schema_arrow.names[self._headers.index(column)] for column in columns]
         for batch in file.iter_batches(size, columns=names):
             lines = np.arange(done, done + len(batch)) + 1
@@ -199,6 +202,17 @@ def open_parquet(path: Path) -> Any:
         return pyarrow.parquet.ParquetFile(path)
     except pa.ArrowException as error:
         raise NslabelsError(f"Can't read {path} as Parquet: {first_line(error)}") from None
+
+
+def _in_memory(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike):
+        return None
+    buffer = pa.BufferOutputStream()
+    try:
+        pyarrow.parquet.write_table(pa.table(source), buffer)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise NslabelsError(f"Give a file, or a table from Arrow, pandas or Polars. {first_line(error)}") from None
+    return pyarrow.parquet.ParquetFile(buffer.getvalue())
 
 
 def read_classes(location: Location) -> list[str]:

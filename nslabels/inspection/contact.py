@@ -2,7 +2,7 @@
 
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,7 +28,7 @@ class Sheet:
     matches: int  # of which `images` are shown
     images: pa.Table
     path: str | None
-    html: str
+    html: str = field(repr=False)
 
     def _repr_html_(self) -> str:
         return framed(self.html)

@@ -1,6 +1,6 @@
 """`report`: one HTML file that shows what the student was taught, and what came of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -27,7 +27,7 @@ class Report:
     path: str | None
     iteration: int
     verdict: judging.Verdict | None
-    html: str
+    html: str = field(repr=False)
 
     def _repr_html_(self) -> str:
         return framed(self.html)

@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 
 import huggingface_hub.constants
 import pytest
+import torch
 from hypothesis import settings
 
 import nslabels
@@ -10,9 +12,18 @@ from helpers import CLASSES, make_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # each full collection looks through all of torch
 # No test needs the network, and those of unknown names must not wait for it.
 os.environ["HF_HUB_OFFLINE"] = "1"
 huggingface_hub.constants.HF_HUB_OFFLINE = True
+
+
+@pytest.fixture(autouse=True)
+def threads(request, monkeypatch):
+    """Tests run side by side, so only those of the threaded image path take more than one core."""
+    count = 2 if request.path.stem in ("test_image_path", "test_infer", "test_train", "test_gpu") else 1
+    monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+    torch.set_num_threads(count)
 
 
 @pytest.fixture(autouse=True)

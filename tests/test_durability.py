@@ -1,3 +1,4 @@
+import copy
 import os
 import resource
 import signal
@@ -17,6 +18,7 @@ from nslabels import NslabelsError, Progress
 from nslabels.sources import registry
 from nslabels.store import labels, model_files, tables
 from nslabels.trainer import checkpoints, meter, promotion
+from nslabels.vision import serving
 from nslabels.vision.small_net import SmallNet
 
 QUICK = {"steps": 6, "batch_size": 8}
@@ -186,6 +188,7 @@ def room_for(monkeypatch, images):
         return forward(self, x)
 
     monkeypatch.setattr(SmallNet, "forward", cramped)
+    monkeypatch.setattr(serving, "folded", lambda network, _: copy.deepcopy(network))  # whose trial is on the host
 
 
 def test_running_out_of_memory_lowers_the_inference_batch(taught, monkeypatch):

@@ -200,7 +200,7 @@ def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
             nslabels.train("manifest.lance", progress=events.append)
         recipes.append(stopped.value.args[0])
     assert recipes[0] == recipes[1]
-    assert "a teacher from scratch (nsnet16) at 24 px" in events[0].text
+    assert "a student from scratch (nsnet16) at 24 px" in events[0].text
     assert f"{recipes[0].steps:,} steps of {recipes[0].batch_size} images" in events[0].text
 
 
@@ -221,7 +221,7 @@ def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
 
     def passes(images, size):
         survey = Survey(labeled=images, pseudo_labeled=0, side=500, aspect=1)
-        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, 1, network, pretrained=True)
+        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, 1, network, pretrained=True, relabelled=False)
         return round(recipe.steps * recipe.batch_size / images)
 
     network = timm.create_model("resnet18")
@@ -306,8 +306,8 @@ def test_a_new_head_starts_from_the_classes_mean_features(taught):
 
 def test_the_cpu_kernel_gives_torchs_own_gradients():
     torch.manual_seed(0)
-    layers = [torch.nn.Conv2d(128, 128, *shape, bias=False) for shape in ((3, 2, 1), ((1, 3), 1, (0, 1)), (1, 2, 0))]
-    plain, x = torch.nn.Sequential(*layers), torch.randn(3, 128, 7, 6, requires_grad=True)
+    layers = [torch.nn.Conv2d(256, 256, *shape, bias=False) for shape in ((3, 2, 1), ((1, 3), 1, (0, 1)), (1, 2, 0))]
+    plain, x = torch.nn.Sequential(*layers), torch.randn(3, 256, 7, 6, requires_grad=True)
     kernels.speed_up(fast := copy.deepcopy(plain))
     assert "_Convolution" in type(fast(x).grad_fn).__name__
     theirs, ours = (torch.autograd.grad(net(x).square().sum(), [x, *net.parameters()]) for net in (plain, fast))

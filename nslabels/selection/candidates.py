@@ -52,8 +52,8 @@ class Candidates:
         """The candidates in the buckets that `boundaries` lists."""
         bordering = np.append(self._against_boundary() == 0, False)
         found = self._each(lambda some: self._batch(some, bordering.take(some["cell"]))) if bordering.any() else ()
-        empty = self._db.sql("FROM candidates LIMIT 0").to_arrow_table()
-        self._db.register("borderline", pa.concat_tables(list(map(pa.table, found)) or [empty]))
+        parts = list(map(pa.table, found)) or [self._db.sql("FROM candidates LIMIT 0").to_arrow_table()]
+        self._db.register("borderline", pa.concat_tables(parts))
 
     def selected(self) -> Iterator[pa.RecordBatch]:
         """The candidates that `quotas` and `cuts` keep, with their `repeats`, in id order."""

@@ -120,11 +120,12 @@ def check_destination(store: Store, out: Location) -> Path:
 
 
 def copy(store: Store, manifest: Manifest, path: Path) -> None:
-    """The files are not synced: a copy is checked when it is used, and the store has the original."""
     original = open_manifest(store, manifest)
     (path / "data").mkdir(parents=True, exist_ok=True)
     for name in tables.digests(original):
         places.download(f"{store.uri(manifest.table)}/data/{name}", path / "data" / name)
+        places.sync(path / "data" / name)
+    places.sync(path / "data")
     fragments = [fragment.metadata for fragment in original.get_fragments()]
     table = tables.commit(str(path), fragments, original.schema, tables.find(str(path)))
     # The store keeps every manifest, so the copy's own history is only weight.

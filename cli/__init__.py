@@ -1,6 +1,5 @@
 """The command line. A command parses its arguments, calls the function of the same name, and renders the result."""
 
-import gc
 import signal
 import sys
 
@@ -11,10 +10,7 @@ from nslabels.errors import NslabelsError, redacted
 def script() -> None:
     """`main`, in a process of its own."""
     quicken("".join(sys.argv[1:2]))
-    try:
-        main()
-    finally:
-        gc.freeze()  # or Python looks through every object once more as it leaves
+    main()
 
 
 def main() -> None:

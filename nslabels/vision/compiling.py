@@ -33,7 +33,7 @@ def worth_compiling(device: torch.device, precision: str, flops: float, *, train
 
 
 class Compiled:
-    """A network that runs compiled, or eagerly where compiling fails. Make the first call from one thread.
+    """A network that runs compiled, or eagerly where compiling fails. Make the first call from the main thread.
 
     Unless it is `frozen`, torch reuses the compiled code for any later network of the same architecture. With
     `graphs`, a GPU replays it as a CUDA graph, so each call overwrites the output of the one before.

@@ -183,6 +183,16 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Ge
         torch.set_num_threads(before)  # new threads inherit the last count set by any
 
 
+def as_a_worker(function: Callable[[Item], Result], item: Item) -> Result:
+    """On this thread, with the share of the cores that one of `in_parallel`'s has. Compiled code depends on that."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(before // workers())
+    try:
+        return function(item)
+    finally:
+        torch.set_num_threads(before)
+
+
 def _groups(files: dict[int, File], most_pixels: int) -> Iterator[dict[int, File]]:
     return map(dict, grouped(files.items(), lambda item: item[1].width * item[1].height, most_pixels))
 

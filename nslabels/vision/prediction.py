@@ -23,7 +23,7 @@ from nslabels.store.tables import Ids
 from nslabels.vision.compiling import Compiled, Forward, count_flops, worth_compiling
 from nslabels.vision.hardware import autocast, tune
 from nslabels.vision.holding import Holder
-from nslabels.vision.loading import Batch, Loader, in_parallel
+from nslabels.vision.loading import Batch, Loader, as_a_worker, in_parallel
 from nslabels.vision.models import Classifier
 from nslabels.vision.preprocessing import luma
 from nslabels.vision.serving import WithFeatures, serving_network
@@ -108,9 +108,14 @@ class Predictor:
                 started = (self._start(batch, top_k) for batch in loaded)
                 yield from (self._finish(this, top_k) for this, _ in pairwise(chain(started, [None])) if this)
             return
+
         # On a CPU, threads that each decode and run their own small batch beat all cores on one large batch.
-        for part in (islice(batches, 1), batches):  # the first runs alone, to compile
-            yield from in_parallel(lambda some: self._label(load(some), top_k), part)
+        def label(some: Ids) -> Prediction:
+            return self._label(load(some), top_k)
+
+        if isinstance(self._fast, Compiled):  # torch 2.11 can crash once a thread that has compiled has ended
+            yield from (as_a_worker(label, some) for some in islice(batches, 1))
+        yield from in_parallel(label, batches)
 
     def classify(self, pixels: torch.Tensor) -> NDArray[np.int64]:
         """The top class of images that are already at the model's size, on the 0 to 255 scale."""

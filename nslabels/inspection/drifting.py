@@ -1,6 +1,7 @@
 """`drift`: how the labels change from one iteration to another."""
 
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -35,8 +36,8 @@ class Drift(Inline):
     flip_rate: float
     conf_a: float  # means
     conf_b: float
-    tv: float | None
-    tv_images: int  # that the mean total variation is over: all, or of more than a million an even sample
+    tv: float | None = None
+    tv_images: int = 0  # that the mean total variation is over: all, or of more than a million an even sample
     known: int  # images whose true label is known
     fixed: int  # of those, wrong in a and right in b
     broke: int
@@ -66,13 +67,17 @@ def drift(a: int | None = None, b: int | None = None, *, store: Location | None 
     opened = Store.open(store)
     require(a is not None or b is None, "Give the earlier iteration too.")
     newest = opened.iteration(b)
-    with connect() as db:
+    with connect() as db, ThreadPoolExecutor(1) as beside:
         views = Views(db, Images(opened))
         define_truth(views)
-        result = trend(views) if a is None else between(views, opened.iteration(a), newest)
-    if result is None:
-        raise NslabelsError(f"Iterations {a} and {newest.number} have no image in common.")
-    return result
+        if a is None:
+            return trend(views)
+        # DuckDB joins by position on one core, which leaves room for this.
+        variation = beside.submit(_mean_variation, opened, opened.iteration(a), newest)
+        if (result := between(views, opened.iteration(a), newest)) is None:
+            raise NslabelsError(f"Iterations {a} and {newest.number} have no image in common.")
+        tv, tv_images = variation.result()
+        return replace(result, tv=tv, tv_images=tv_images)
 
 
 def define_truth(views: Views) -> None:
@@ -120,8 +125,8 @@ def trend(views: Views) -> Trend:
     return Trend(iterations=table, restless=_restless(views, iterations[-1]))
 
 
-def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -> Drift | None:
-    """None if they have no image in common."""
+def between(views: Views, a: Iteration, b: Iteration) -> Drift | None:
+    """Without the total variation. None if they have no image in common."""
     db = views.db
     define_drift(views)
     db.execute(f"""
@@ -151,7 +156,6 @@ def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -
     shared = totals["images"]
     if not shared:
         return None
-    tv, tv_images = _mean_variation(views.store, a, b, shared) if with_tv else (None, 0)
     flows = db.sql("""
         SELECT label_a, label_b, images, fixed, broke FROM _pairs WHERE label_a <> label_b
         ORDER BY images DESC, label_a, label_b""")
@@ -161,8 +165,6 @@ def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -
         only_in_a=a.images - shared,
         only_in_b=b.images - shared,
         flip_rate=totals["flipped"] / shared,
-        tv=tv,
-        tv_images=tv_images,
         flows=flows.to_arrow_table(),
         classes=db.sql(_CLASSES).to_arrow_table(),
         restless=_restless(views, b),
@@ -170,12 +172,13 @@ def between(views: Views, a: Iteration, b: Iteration, *, with_tv: bool = True) -
     )
 
 
-def _mean_variation(store: Store, a: Iteration, b: Iteration, shared: int) -> tuple[float | None, int]:
+def _mean_variation(store: Store, a: Iteration, b: Iteration) -> tuple[float | None, int]:
     """The mean, and how many images it is over. The soft labels are most of a table, so a large one is sampled."""
     first, second = open_labels(store, a), open_labels(store, b)
     by_id = None if a.id_digest == b.id_digest else tables.ById(first)
     variation, columns = Variation(store.classes(a.classes), store.classes(b.classes)), ["top_ids", "top_probs"]
-    count = b.images if shared <= _MOST_COMPARED else min(b.images, _SAMPLE * b.images // shared)
+    fewer = min(a.images, b.images)
+    count = b.images if fewer <= _MOST_COMPARED else _SAMPLE * b.images // fewer
     size = max(1, _VALUES_AT_ONCE // max(a.top_k, b.top_k))
 
     def distances(start: int) -> np.ndarray:
@@ -209,7 +212,8 @@ FROM a FULL JOIN b USING (label) ORDER BY abs(change) DESC, label
 
 
 def _restless(views: Views, iteration: Iteration) -> pa.Table:
+    third = iteration.previous and views.store.catalog.get(Iteration, iteration.previous).previous
     rows = views.db.sql(f"""
-        SELECT id, label, conf, flips FROM {views.scan(iteration)} WHERE flips > 1
+        SELECT id, label, conf, flips FROM {views.scan(iteration)} WHERE {"flips > 1" if third else "false"}
         ORDER BY flips DESC, conf, id LIMIT {RESTLESS}""").to_arrow_table()
-    return rows.add_column(1, "path", views.images.paths(rows["id"].to_numpy()))
+    return rows.add_column(1, "path", views.images.paths(rows["id"].to_numpy()) if len(rows) else rows["label"])

@@ -82,7 +82,7 @@ def _charts(views: Views, newest: Iteration, manifest: Manifest | None) -> dict[
     first = store.complete_iterations()[0]
     selected_from = store.iteration(manifest.iteration) if manifest else newest
     rounds, bins = judging.rounds(views.images), figures.reliability(views, newest)
-    change = drifting.between(views, first, newest, with_tv=False) if first != newest else None
+    change = drifting.between(views, first, newest) if first != newest else None
     shares = {iteration.number: figures.confidences(views, iteration) for iteration in (first, newest)}
     return {
         "accuracy_chart": charts.accuracy(rounds) if len(rounds) else None,

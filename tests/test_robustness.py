@@ -64,7 +64,7 @@ def six():
 
 def test_corruption_errors_and_mce_equal_a_count_by_hand(six):
     images, truth, *names = six
-    result = nslabels.eval(*names, corruptions=True, seed=4)
+    result = nslabels.eval(*names, corruptions=True, seed=4, precision="fp32")
     made = {kind: corruptions.corrupt(images, list(range(6)), kind, 4) for kind in corruptions.KINDS}
     assert list(made) == imagecorruptions.get_corruption_names("common")
     assert np.array_equal(made["contrast"][2, 1], imagecorruptions.corrupt(images[1], 3, "contrast"))
@@ -123,7 +123,7 @@ def test_sequences_are_what_they_are_called():
 
 def test_flip_probability_and_mfr_equal_a_count_by_hand(six):
     images, _, *names = six
-    result = nslabels.eval(*names, perturbations=True)
+    result = nslabels.eval(*names, perturbations=True, precision="fp32")
     found = [{}, {}]
     for rates, say in zip(found, map(by_timm, names), strict=True):
         for kind in perturbations.KINDS:

@@ -1,4 +1,3 @@
-import copy
 import shutil
 import subprocess
 import sys
@@ -304,14 +303,26 @@ def test_a_new_head_starts_from_the_classes_mean_features(taught):
     assert nslabels.train(model="outside", img_size=24, color=False, **FROZEN).val_accuracy > 0.9
 
 
-def test_the_cpu_kernel_gives_torchs_own_gradients():
+@pytest.mark.parametrize(
+    ("dtype", "layer"),
+    [
+        (torch.float32, lambda: torch.nn.Conv2d(256, 256, 3, 2, 1, bias=False)),
+        (torch.float32, lambda: torch.nn.Conv2d(256, 256, (1, 3), 1, (0, 1))),
+        (torch.float32, lambda: torch.nn.Conv2d(256, 256, 1, 2)),
+        (torch.bfloat16, lambda: torch.nn.Conv2d(256, 256, 3, 1, 1)),
+        (torch.bfloat16, lambda: torch.nn.Conv2d(256, 256, 5, 1, 2, groups=256)),
+        (torch.bfloat16, lambda: timm.layers.Conv2dSame(256, 256, 3, 2, groups=256, bias=False)),
+    ],
+)
+def test_the_cpu_kernels_give_torchs_own_gradients(dtype, layer):
     torch.manual_seed(0)
-    layers = [torch.nn.Conv2d(256, 256, *shape, bias=False) for shape in ((3, 2, 1), ((1, 3), 1, (0, 1)), (1, 2, 0))]
-    plain, x = torch.nn.Sequential(*layers), torch.randn(3, 256, 7, 6, requires_grad=True)
-    kernels.speed_up(fast := copy.deepcopy(plain))
-    assert "_Convolution" in type(fast(x).grad_fn).__name__
-    theirs, ours = (torch.autograd.grad(net(x).square().sum(), [x, *net.parameters()]) for net in (plain, fast))
-    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(theirs, ours, strict=True))
+    layer, x = layer(), torch.randn(3, 256, 7, 6, requires_grad=True)
+    with kernels.FasterConvolutions(dtype):
+        fast = layer(x)
+    assert "_Convolution" in type(fast.grad_fn).__name__ and fast.dtype == dtype
+    theirs, ours = (torch.autograd.grad(y.float().square().sum(), [x, *layer.parameters()]) for y in (layer(x), fast))
+    tolerance = 1e-5 if dtype == torch.float32 else 0.02
+    assert all((a - b).abs().max() < tolerance * a.abs().max() for a, b in zip(theirs, ours, strict=True))
 
 
 def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(taught, checkpoint_every_step, monkeypatch):

@@ -1,53 +1,64 @@
-"""A faster backward pass for convolutions on a CPU.
+"""Faster backward passes for convolutions on a CPU, for the two kinds of layer at which oneDNN is slow."""
 
-Where a map is small and the weights are many, as in a ResNet's last stages, oneDNN takes up to three times as long
-over the weight gradient as one matrix product does.
-"""
-
-from functools import partial
+import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 _LEAST_CHANNELS = 256
-_MOST_PLACES = 196  # in the output map
+_MOST_PLACES = {torch.float32: 196, torch.bfloat16: 49}  # in the output map
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
         context.save_for_backward(x, weight)
-        context.geometry = stride, padding
-        return functional.conv2d(x, weight, None, stride, padding)
+        context.geometry = stride, padding, groups = geometry
+        return functional.conv2d(x, weight, bias, stride, padding, 1, groups)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        (x, weight), (stride, padding) = context.saved_tensors, context.geometry
-        outputs, inputs, rows, columns = weight.shape
-        padded = x.permute(0, 2, 3, 1)
-        if any(padding):
-            padded = functional.pad(padded, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-        patches = padded.unfold(1, rows, stride[0]).unfold(2, columns, stride[1]).permute(0, 1, 2, 4, 5, 3)
-        product = gradient.permute(0, 2, 3, 1).reshape(-1, outputs).T @ patches.reshape(-1, rows * columns * inputs)
-        of_x = torch.ops.aten.convolution_backward(
-            gradient, x, weight, None, stride, padding, [1, 1], False, [0, 0], 1, [True, False, False]
-        )[0]
-        return of_x, product.view(outputs, rows, columns, inputs).permute(0, 3, 1, 2), None, None
+        (x, weight), (stride, padding, groups) = context.saved_tensors, context.geometry
+        rest = [len(weight)], stride, padding, [1, 1], False, [0, 0], groups
+        native, wanted = torch.ops.aten.convolution_backward, context.needs_input_grad[:3]
+        if groups > 1:  # a depthwise layer that is strided or wide takes up to 40 times as long in bf16
+            return *native(gradient.float(), x.float(), weight.float(), *rest, wanted), None
+        of_x, _, of_bias = native(gradient, x, weight, *rest, [wanted[0], False, wanted[2]])
+        return of_x, _as_product(gradient, x, weight, stride, padding), of_bias, None
 
 
-def speed_up(network: nn.Module) -> None:
-    """For eager fp32 training. A copy of the network would share these layers' state, so copy it first."""
-    for layer in network.modules():
-        if type(layer) is nn.Conv2d and layer.bias is None and isinstance(layer.padding, tuple):
-            plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-            if plain and min(layer.in_channels * 2, layer.out_channels) >= _LEAST_CHANNELS:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+def _as_product(gradient: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any) -> Tensor:
+    """The weight's gradient. On a small map with many weights, this is up to three times as fast."""
+    outputs, inputs, rows, columns = weight.shape
+    padded = x.permute(0, 2, 3, 1)
+    if any(padding):
+        padded = functional.pad(padded, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    patches = padded.unfold(1, rows, stride[0]).unfold(2, columns, stride[1]).permute(0, 1, 2, 4, 5, 3)
+    product = gradient.permute(0, 2, 3, 1).reshape(-1, outputs).T @ patches.reshape(-1, rows * columns * inputs)
+    return product.view(outputs, rows, columns, inputs).permute(0, 3, 1, 2)
 
 
-def _forward(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    if x[0, 0].numel() > _MOST_PLACES * layer.stride[0] * layer.stride[1]:
-        return nn.Conv2d.forward(layer, x)
-    result: Tensor = _Convolution.apply(x, layer.weight, layer.stride, layer.padding)
-    return result
+class FasterConvolutions(TorchFunctionMode):
+    """Around an eager forward pass in `dtype`. It also reaches the layers that call `conv2d` themselves."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv2d and len(args) == 7 and self._gains(*args):
+            *tensors, stride, padding, _, groups = args
+            cast = (each if each is None else each.to(self._dtype) for each in tensors)
+            return _Convolution.apply(*cast, (stride, padding, groups))
+        return function(*args, **(kwargs or {}))
+
+    def _gains(self, x: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+        if not (isinstance(stride, tuple) and isinstance(padding, tuple) and dilation == (1, 1)):
+            return False
+        outputs, inputs, *kernel = weight.shape
+        if groups > 1:
+            return self._dtype == torch.bfloat16 and inputs == 1 and (max(stride) > 1 or max(kernel) > 3)
+        small = math.prod(x.shape[2:]) <= _MOST_PLACES.get(self._dtype, 0) * math.prod(stride)
+        return small and weight.requires_grad and min(inputs * 2, outputs) >= _LEAST_CHANNELS

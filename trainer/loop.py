@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from nslabels.progress import Reporter
-from nslabels.trainer import kernels
 from nslabels.trainer.feed import Tensors
+from nslabels.trainer.kernels import FasterConvolutions
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision.compiling import Compiled, Forward
-from nslabels.vision.hardware import autocast, seed_device, tune
+from nslabels.vision.hardware import DTYPES, autocast, seed_device, tune
 from nslabels.vision.preprocessing import Normalize
 from nslabels.vision.ranks import Ranks
 
@@ -42,8 +43,8 @@ class Loop:
         self.network, self.average, self.done = network, Average(network, recipe.ema_decay), 0
         self._normalize, self._recipe, self._device, self._ranks = normalize.to(device), recipe, device, ranks
         _freeze(network, recipe.freeze)
-        if (device.type, recipe.precision, recipe.compile) == ("cpu", "fp32", False):
-            kernels.speed_up(network)
+        eager_cpu = device.type == "cpu" and not recipe.compile
+        self._kernels = FasterConvolutions(DTYPES[recipe.precision]) if eager_cpu else nullcontext()
         shared = network if ranks.alone else _shared(network, device)
         self._forward: Forward = (
             Compiled(shared, reporter, frozen=False, graphs=ranks.alone) if recipe.compile else shared
@@ -59,7 +60,7 @@ class Loop:
             rng = np.random.default_rng([recipe.seed, self.done])
             seed_device(self._device, int(rng.integers(2**62)) + ranks.rank)
             pixels = recipe.noise(canvases, recipe.img_size, rng, ranks.dealt(recipe.batch_size))
-            with autocast(self._device, recipe.precision):
+            with autocast(self._device, recipe.precision), self._kernels:
                 logits = self._forward(self._normalize(pixels))
             losses = functional.cross_entropy(logits.float(), targets, reduction="none")
             loss = (losses * weights).sum() * (ranks.size / recipe.batch_size)

@@ -22,6 +22,8 @@ from nslabels import NslabelsError, pixels
 from nslabels.inspection import drifting
 from nslabels.selection import checking
 from nslabels.store import manifests, tables
+from nslabels.trainer.kernels import FasterConvolutions
+from nslabels.vision import winograd
 from nslabels.vision.folding import folded
 from nslabels.vision.models import Classifier
 from nslabels.vision.serving import serving_network
@@ -58,12 +60,54 @@ def test_a_convolution_with_a_second_use_is_not_folded():
         assert torch.equal(folded(with_statistics(network), (8, 8))(x), network(x))
 
 
+def close(ours, theirs):
+    return ours.shape == theirs.shape and (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+@given(sizes=st.tuples(*[st.integers(1, 3)] * 3, *[st.integers(1, 13)] * 2), bias=st.booleans(), last=st.booleans())
+def test_winograd_gives_torchs_outputs_and_gradients(sizes, bias, last):
+    torch.manual_seed(0)
+    count, inputs, outputs, *sides = sizes
+    layer, x = nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias), torch.randn(count, inputs, *sides)
+    x = x.to(memory_format=torch.channels_last if last else torch.contiguous_format).requires_grad_()
+    ours, theirs = winograd.convolve(x, winograd.transformed(layer.weight), layer.bias), layer(x)
+    gradients = (torch.autograd.grad((y + 9).square().sum(), [x, *layer.parameters()]) for y in (ours, theirs))
+    assert (ours - theirs).abs().max() < 1e-4 and all(map(close, *gradients))
+
+
+@pytest.mark.parametrize(
+    ("changes", "used"),
+    [
+        ({}, True),
+        ({"stride": 2}, False),
+        ({"padding": 0}, False),
+        ({"dilation": 2}, False),
+        ({"groups": 2}, False),
+        ({"padding_mode": "reflect"}, False),
+    ],
+)
+def test_winograd_stands_in_for_plain_convolutions_only(changes, used, monkeypatch):
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *arguments: calls.append(1) or convolve(*arguments))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(128, 128, 3, **{"padding": 1} | changes), nn.ReLU(inplace=True))
+    expected = network(x := torch.randn(5, 128, 15, 16))
+    with FasterConvolutions(torch.float32):
+        trained = network(x)
+    trained.sum().backward()
+    assert close(trained, expected)
+    winograd.use_in(network.requires_grad_(False))
+    assert close(network(x), expected) and len(calls) == 2 * used
+
+
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "dla34", "levit_128s"])
 def test_every_kind_of_head_stays_in_full_precision(name):
     size, network = 224 if "levit" in name else 32, timm.create_model(name, num_classes=3)
     classifier = Classifier(name=name, network=network, classes=CLASSES, preprocessing=view(size))
     with torch.autocast("cpu", torch.bfloat16):
-        assert serving_network(classifier, "bf16", features=False)(torch.zeros(1, 3, size, size)).dtype == torch.float32
+        served = serving_network(classifier, torch.device("cpu"), "bf16", features=False)
+        assert served(torch.zeros(1, 3, size, size)).dtype == torch.float32
 
 
 _KERNEL = """

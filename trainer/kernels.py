@@ -1,4 +1,4 @@
-"""Faster backward passes for convolutions on a CPU, for the two kinds of layer at which oneDNN is slow."""
+"""Faster training of convolutions on a CPU, for the kinds of layer at which oneDNN can be beaten."""
 
 import math
 from typing import Any
@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from nslabels.vision import winograd
+
 _LEAST_CHANNELS = 256
 _MOST_PLACES = {torch.float32: 196, torch.bfloat16: 49}  # in the output map
+_LEAST_FOR_WINOGRAD = 1024  # places in the batch, to repay transforming the weights at every step
 
 
 class _Convolution(torch.autograd.Function):
@@ -48,11 +51,18 @@ class FasterConvolutions(TorchFunctionMode):
         self._dtype = dtype
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.conv2d and len(args) == 7 and self._gains(*args):
-            *tensors, stride, padding, _, groups = args
-            cast = (each if each is None else each.to(self._dtype) for each in tensors)
-            return _Convolution.apply(*cast, (stride, padding, groups))
+        if function is torch.conv2d and len(args) == 7:
+            x, weight, bias, stride, padding, dilation, groups = args
+            if self._by_winograd(x, weight) and winograd.suits_layer(weight, stride, padding, dilation, groups):
+                return winograd.convolve(x, winograd.transformed(weight), bias)
+            if self._gains(*args):
+                cast = (each if each is None else each.to(self._dtype) for each in (x, weight, bias))
+                return _Convolution.apply(*cast, (stride, padding, groups))
         return function(*args, **(kwargs or {}))
+
+    def _by_winograd(self, x: Tensor, weight: Tensor) -> bool:
+        enough = x.numel() // x.shape[1] >= _LEAST_FOR_WINOGRAD
+        return self._dtype == torch.float32 and enough and winograd.suits_map(x, weight)
 
     def _gains(self, x: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
         if not (isinstance(stride, tuple) and isinstance(padding, tuple) and dilation == (1, 1)):

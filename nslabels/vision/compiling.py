@@ -14,8 +14,8 @@ from nslabels.progress import Reporter
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 # Forward FLOPs of a whole job above which compiling wins. Going by FLOPs rather than by a clock keeps runs
-# repeatable. Compiling takes about 20 s for inference and 60 s for training.
-_WORTH_COMPILING = {("cpu", False): 2e13, ("cpu", True): 4e13, ("cuda", False): 3e15, ("cuda", True): 3e15}
+# repeatable. Compiling takes about 20 s for inference and 60 s for training, which on a CPU it makes no faster.
+_WORTH_COMPILING = {("cpu", False): 2e13, ("cuda", False): 3e15, ("cuda", True): 3e15}
 
 
 def count_flops(network: nn.Module, shape: tuple[int, int, int]) -> int:

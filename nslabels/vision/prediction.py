@@ -131,7 +131,7 @@ class Predictor:
         return worth_compiling(self.device, self.precision, flops * count, training=False)
 
     def _prepared(self, precision: str) -> nn.Module:
-        return serving_network(self.classifier, precision, features=self.features).to(self.device)
+        return serving_network(self.classifier, self.device, precision, features=self.features)
 
     def _label(self, batch: Batch, top_k: int) -> Prediction:
         return self._finish(self._start(batch, top_k), top_k)

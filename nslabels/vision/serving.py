@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nslabels.vision import winograd
 from nslabels.vision.folding import folded
 from nslabels.vision.hardware import DTYPES
 from nslabels.vision.models import Classifier
@@ -14,8 +15,8 @@ from nslabels.vision.preprocessing import Normalize
 _MIDDLE = 0.7
 
 
-def serving_network(classifier: Classifier, precision: str, *, features: bool) -> nn.Module:
-    """A copy, on the CPU, that takes pixels on the 0 to 255 scale."""
+def serving_network(classifier: Classifier, device: torch.device, precision: str, *, features: bool) -> nn.Module:
+    """A copy that takes pixels on the 0 to 255 scale."""
     view, network = classifier.preprocessing, classifier.network
     whole = nn.Sequential(Normalize(view), WithFeatures(network) if features else network)
     if classifier.columns is not None:
@@ -29,7 +30,9 @@ def serving_network(classifier: Classifier, precision: str, *, features: bool) -
             served.set_submodule(name, _FullPrecision(module))
         elif type(module) in (nn.Conv2d, nn.Linear):
             module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
-    result: nn.Module = served.to(memory_format=torch.channels_last)
+    result: nn.Module = served.to(device, memory_format=torch.channels_last)
+    if (device.type, precision) == ("cpu", "fp32"):
+        winograd.use_in(result)
     return result
 
 

@@ -1,0 +1,89 @@
+"""3x3 convolutions by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications (Lavin and Gray 2016).
+
+Each 6x6 tile of the input gives 4x4 outputs. In the transformed space that is 36 matrix products over the channels.
+Results differ from torch's by about 1e-5 of the largest, so it is for fp32 only. Autograd gives the backward pass.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_LEAST_CHANNELS = 64  # below which the transforms cost more than they save
+_MOST_PLACES = 64 * 64  # since training keeps the tiles, which are 2.25 times the input
+
+
+def _both_ways(rows: list[list[float]]) -> Tensor:
+    """A transform of a line, as one of a flattened square."""
+    line = torch.tensor(rows, dtype=torch.float64)
+    return torch.kron(line, line).float()
+
+
+_POINTS = 0, 1, -1, 2, -2  # at which the polynomials are evaluated, besides infinity
+_OF_INPUT = _both_ways(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_OF_WEIGHT = _both_ways(
+    [[a**power / math.prod(a - b for b in _POINTS if b != a) for power in range(3)] for a in _POINTS] + [[0, 0, 1]]
+)
+_TO_OUTPUT = _both_ways([[*(a**power for a in _POINTS), power == 3] for power in range(4)])
+
+
+def suits_layer(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
+    """With AVX-512, oneDNN's own convolution can be twice as fast as the matrix products that this needs."""
+    plain = (weight.shape[2:], stride, padding, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    return plain and min(weight.shape[:2]) >= _LEAST_CHANNELS and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def suits_map(x: Tensor, weight: Tensor) -> bool:
+    """A map that fills its tiles badly needs more channels to gain."""
+    sides = x.shape[2:]
+    filled = math.prod(side / (side + -side % 4) for side in sides)
+    return min(sides) >= 4 and math.prod(sides) <= _MOST_PLACES and min(weight.shape[:2]) * filled**2 >= _LEAST_CHANNELS
+
+
+def transformed(weight: Tensor) -> Tensor:
+    """(outputs, inputs, 3, 3) to (36, inputs, outputs)."""
+    return (_OF_WEIGHT @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2]).mT
+
+
+def convolve(x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+    """`filters` are `transformed` weights. The result is channels-last."""
+    count, inputs, height, width = x.shape
+    down, across, outputs = -(-height // 4), -(-width // 4), filters.shape[2]
+    padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 4 * across - width + 1, 1, 4 * down - height + 1))
+    # Gathering whole pixels by number is much faster than copying strided views, above all in the backward pass.
+    pixels = torch.arange(padded.numel() // inputs).view(padded.shape[:3])
+    by_place_in_tile = pixels.unfold(1, 6, 4).unfold(2, 6, 4).permute(3, 4, 0, 1, 2)
+    tiles = padded.reshape(-1, inputs).index_select(0, by_place_in_tile.flatten())
+    products = (_OF_INPUT @ tiles.view(36, -1)).view(36, -1, inputs) @ filters
+    squares = (_TO_OUTPUT @ products.view(36, -1)).view(-1, outputs)
+    places = torch.arange(len(squares)).view(4, 4, count, down, across).permute(2, 3, 0, 4, 1)
+    y = squares.index_select(0, places.reshape(count, 4 * down, 4 * across)[:, :height, :width].flatten())
+    return (y if bias is None else y.add_(bias)).view(count, height, width, outputs).permute(0, 3, 1, 2)
+
+
+def use_in(network: nn.Module) -> None:
+    """For inference on a CPU: the weights are transformed once, so they must not change afterwards."""
+    for conv in network.modules():
+        if type(conv) is not nn.Conv2d or conv.padding_mode != "zeros":
+            continue
+        if suits_layer(conv.weight, conv.stride, conv.padding, conv.dilation, conv.groups):
+            conv.filters = nn.Buffer(transformed(conv.weight))
+            conv.__class__ = _Fixed  # rather than a wrapper, since a network may read its layers' attributes
+
+
+class _Fixed(nn.Conv2d):
+    filters: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(x, self.filters, self.bias) if suits_map(x, self.weight) else super().forward(x)

@@ -325,6 +325,17 @@ def test_the_cpu_kernels_give_torchs_own_gradients(dtype, layer):
     assert all((a - b).abs().max() < tolerance * a.abs().max() for a, b in zip(theirs, ours, strict=True))
 
 
+def test_a_strided_1x1_stem_trains_with_true_gradients(taught):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv2d(3, 48, 1, 2), torch.randn(4, 3, 63, 64)
+    (true,) = torch.autograd.grad(layer.double()(x.double()).square().sum(), layer.weight)
+    kernels.unstride_narrow_layers(layer.to(torch.float32, memory_format=torch.channels_last))
+    (ours,) = torch.autograd.grad(layer(x.to(memory_format=torch.channels_last)).square().sum(), layer.weight)
+    assert (ours - true).abs().max() < 1e-4 * true.abs().max()
+    line = [sys.executable, "-m", "nslabels", "train", "--model", "repvgg_a0", "--img-size", "64", "--steps", "2"]
+    subprocess.run([*line, "-b", "8"], check=True, timeout=120)  # apart, since the failure is a crash or a hang
+
+
 def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(taught, checkpoint_every_step, monkeypatch):
     monkeypatch.setattr(loop, "schedule", lambda step, _: 1 if step < 5 else float("nan"))
     with pytest.raises(NslabelsError, match=r"diverged .* by step 6.* of step 5, are kept") as error:

@@ -1,10 +1,11 @@
-"""Faster training of convolutions on a CPU, for the kinds of layer at which oneDNN can be beaten."""
+"""Training convolutions on a CPU: other routes for the kinds of layer at which oneDNN is slow or wrong."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -13,6 +14,23 @@ from nslabels.vision import winograd
 _LEAST_CHANNELS = 256
 _MOST_PLACES = {torch.float32: 196, torch.bfloat16: 49}  # in the output map
 _LEAST_FOR_WINOGRAD = 1024  # places in the batch, to repay transforming the weights at every step
+
+
+def unstride_narrow_layers(network: nn.Module) -> None:
+    """Have strided 1x1 layers on few channels, as in RepVGG's stem, skip pixels first. That changes no result.
+
+    For their weight's gradient, oneDNN writes past a buffer, and then crashes, hangs or is silently wrong.
+    """
+    for layer in network.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.stride == (1, 1):
+            continue
+        if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and layer.in_channels // layer.groups < 32:
+            layer.register_forward_pre_hook(partial(_skip_pixels, layer.stride))
+            layer.stride = 1, 1
+
+
+def _skip_pixels(stride: Any, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 class _Convolution(torch.autograd.Function):

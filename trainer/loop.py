@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nslabels.progress import Reporter
 from nslabels.trainer.feed import Tensors
-from nslabels.trainer.kernels import FasterConvolutions
+from nslabels.trainer.kernels import FasterConvolutions, unstride_narrow_layers
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision.compiling import Compiled, Forward
 from nslabels.vision.hardware import DTYPES, autocast, seed_device, tune
@@ -43,6 +43,8 @@ class Loop:
         self.network, self.average, self.done = network, Average(network, recipe.ema_decay), 0
         self._normalize, self._recipe, self._device, self._ranks = normalize.to(device), recipe, device, ranks
         _freeze(network, recipe.freeze)
+        if device.type == "cpu":
+            unstride_narrow_layers(network)
         eager_cpu = device.type == "cpu" and not recipe.compile
         self._kernels = FasterConvolutions(DTYPES[recipe.precision]) if eager_cpu else nullcontext()
         shared = network if ranks.alone else _shared(network, device)

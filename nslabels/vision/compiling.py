@@ -28,7 +28,7 @@ def count_flops(network: nn.Module, shape: tuple[int, int, int]) -> int:
 
 def worth_compiling(device: torch.device, precision: str, flops: float, *, training: bool) -> bool:
     if (device.type, precision, training) == ("cpu", "fp32", False):
-        return False  # with batch norm folded, it is as fast already
+        return False  # with batch norm folded, it is about as fast already
     return flops > _WORTH_COMPILING.get((device.type, training), float("inf"))
 
 

@@ -46,9 +46,10 @@ def suits_layer(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups
 
 def suits_map(x: Tensor, weight: Tensor) -> bool:
     """A map that fills its tiles badly needs more channels to gain."""
-    sides = x.shape[2:]
-    filled = math.prod(side / (side + -side % 4) for side in sides)
-    return min(sides) >= 4 and math.prod(sides) <= _MOST_PLACES and min(weight.shape[:2]) * filled**2 >= _LEAST_CHANNELS
+    height, width = x.shape[2:]
+    filled = height * width / ((height + -height % 4) * (width + -width % 4))
+    fits = min(height, width) >= 4 and height * width <= _MOST_PLACES
+    return fits and min(weight.shape[:2]) * filled**2 >= _LEAST_CHANNELS
 
 
 def transformed(weight: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import nslabels
 from benchmarks.common import TEACHERS, empty_folder, link, photos_in
 from nslabels.store.labels import TOP_K, probabilities
 from nslabels.store.tables import matrix
-from nslabels.vision.hardware import pick_device, pick_precision
+from nslabels.vision.device import pick_device, pick_precision
 
 
 @torch.no_grad()

@@ -60,11 +60,11 @@ _SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, sign
 def child(words: list[str], folder: str) -> None:
     """The command, saving many times a second so that kills land in its commits, and with a short first teacher."""
     from nslabels import cli
-    from nslabels.sources import registry
+    from nslabels.sources import sync
     from nslabels.store import labels
     from nslabels.trainer import checkpoints, defaults
 
-    registry.CHUNK_SECONDS, labels.COMMIT_SECONDS, checkpoints.SECONDS, checkpoints.MOST_OVERHEAD = 0.02, 0.05, 0.1, 0.5
+    sync.CHUNK_SECONDS, labels.COMMIT_SECONDS, checkpoints.SECONDS, checkpoints.MAX_OVERHEAD = 0.02, 0.05, 0.1, 0.5
     defaults.SAMPLES = 20
     os.chdir(folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -16,7 +16,7 @@ import nslabels
 from benchmarks.common import empty_folder
 from nslabels.trainer import lessons
 from nslabels.trainer.rounds.relabelling import Relabeller
-from nslabels.vision.labelling import Labelling
+from nslabels.vision.labelling import LabellingJob
 
 _seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -46,7 +46,7 @@ def main(images: int = 50_000, relabels: int = 6) -> None:
         nslabels.train(model="nsnet16", steps=60, img_size=8)
         for owner, name in (
             (Relabeller, "label"),
-            (Labelling, "_label"),
+            (LabellingJob, "_label"),
             (Relabeller, "select"),
             (lessons, "pseudo_labeled"),
         ):

@@ -50,7 +50,7 @@ def main(seeds: int = 2, steps: int = 200) -> None:
     for place, name in enumerate(["(the teacher)", *RULES]):
         pools = [[100 * result[place] for result in some] for some in (results[:seeds], results[seeds:])]
         rows.append([name, *(f"{mean(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in pools)])
-    print_table(["Rule", "Even pool", "20:1 pool"], rows)
+    print_table(["TargetRule", "Even pool", "20:1 pool"], rows)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from nslabels.errors import require
-from nslabels.exchange.cells import FORMULAS
-from nslabels.exchange.writing import distinct, plain, write_csv, write_parquet
+from nslabels.io.cells import FORMULAS
+from nslabels.io.table_writer import distinct, plain, write_csv, write_parquet
 
-MOST_ROWS = 200
+MAX_ROWS = 200
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -39,7 +39,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(plain(value)))
 
 
-def print_table(table: pa.Table, most: int = MOST_ROWS) -> None:
+def print_table(table: pa.Table, most: int = MAX_ROWS) -> None:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for field in table.schema:
         numeric = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)

@@ -12,26 +12,26 @@ from nslabels.errors import NslabelsError
 from nslabels.progress import Notice, Progress
 
 if TYPE_CHECKING:
-    from nslabels.exchange.correcting import correct
-    from nslabels.exchange.exporting import export
-    from nslabels.exchange.importing import import_
-    from nslabels.inspection.drifting import drift
-    from nslabels.inspection.neighbours import similar
-    from nslabels.inspection.reporting import report
-    from nslabels.inspection.showing import show
-    from nslabels.overview import status
-    from nslabels.relations.statement import sql
-    from nslabels.selection.querying import query
-    from nslabels.sources.adding import add
-    from nslabels.sources.retiring import retire
+    from nslabels.exchange.correct import correct
+    from nslabels.exchange.export import export
+    from nslabels.exchange.import_ import import_
+    from nslabels.inspection.drift import drift
+    from nslabels.inspection.report import report
+    from nslabels.inspection.show import show
+    from nslabels.inspection.similar import similar
+    from nslabels.inspection.status import status
+    from nslabels.maintenance.gc import gc
+    from nslabels.maintenance.verify import verify
+    from nslabels.relations.sql import sql
+    from nslabels.selection.query import query
+    from nslabels.sources.add import add
+    from nslabels.sources.retire import retire
     from nslabels.trainer.digits import demo
     from nslabels.trainer.rounds.running import run
     from nslabels.trainer.training import train
-    from nslabels.upkeep.collecting import gc
-    from nslabels.upkeep.verifying import verify
     from nslabels.vision.dataset import ManifestDataset
-    from nslabels.vision.evaluation import eval
-    from nslabels.vision.inference import infer
+    from nslabels.vision.eval import eval
+    from nslabels.vision.infer import infer
 
 __all__ = [
     "ManifestDataset",

@@ -11,13 +11,13 @@ from PIL import Image
 
 import nslabels
 import nslabels.vision
-from nslabels.sources.adding import register
+from nslabels.sources.add import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.store import Store
-from nslabels.store.files import Files
 from nslabels.store.images import Images
 from nslabels.store.labels import LabelWriter, SoftLabels, plan_iteration
-from nslabels.vision.loading import Loader
+from nslabels.store.reader import ImageReader
+from nslabels.vision.loader import Loader
 from nslabels.vision.preprocessing import Preprocessing
 
 CLASSES = ["blue", "green", "red"]
@@ -120,7 +120,7 @@ def view(size, **changes):
 def load_all(preprocessing, device=CPU):
     """{file name: (h, w, 3) pixels} for every image in the store, through the one image path."""
     ids, paths = zip(*rows("SELECT id, path FROM images ORDER BY id"), strict=True)
-    batch = Loader(Files(Images(Store.open())), preprocessing, device).load(np.array(ids))
+    batch = Loader(ImageReader(Images(Store.open())), preprocessing, device).load(np.array(ids))
     pixels = batch.claim().permute(0, 2, 3, 1).cpu().numpy().astype(int)
     return {Path(path).name: image for path, image, ok in zip(paths, pixels, batch.usable, strict=True) if ok}
 

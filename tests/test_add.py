@@ -7,7 +7,7 @@ import pytest
 import nslabels
 from helpers import encoded, make_folder, picture, rows, snapshot, write
 from nslabels import NslabelsError
-from nslabels.sources import registry
+from nslabels.sources import sync
 
 
 def names(where="true"):
@@ -145,7 +145,7 @@ def test_many_commits_give_the_same_store_as_one(monkeypatch):
     make_folder("pool", {"a": 5, "b": 4})
     shutil.copy("pool/a/00.png", "pool/b/copy.png")
     nslabels.add("pool", store="whole.db")
-    monkeypatch.setattr(registry, "CHUNK_ENTRIES", 3)
+    monkeypatch.setattr(sync, "CHUNK_ENTRIES", 3)
     nslabels.add("pool")
     assert rows("FROM images") == rows("FROM images", store="whole.db")
 

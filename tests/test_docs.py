@@ -17,7 +17,7 @@ import nslabels
 from helpers import COLOURS, encoded, picture, save_teacher, write
 from nslabels.cli.commands import app
 from nslabels.trainer import defaults
-from nslabels.vision import evaluation, models
+from nslabels.vision import eval, models
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -62,7 +62,7 @@ def small(monkeypatch):
     stand_in, resolve = save_teacher("weights", CLASSES), models.resolve
     monkeypatch.setattr(models, "resolve", lambda store, name: resolve(store, stand_in if "_in1k" in name else name))
     monkeypatch.setattr(defaults, "SAMPLES", 20)
-    monkeypatch.setattr(evaluation, "_STRESSED", 2)
+    monkeypatch.setattr(eval, "_STRESSED", 2)
 
 
 def prepare(page):

@@ -15,11 +15,11 @@ import torch
 import nslabels
 from helpers import CLASSES, make_folder, rows, save_teacher, snapshot, stop_at
 from nslabels import NslabelsError, Progress
-from nslabels.sources import registry
+from nslabels.sources import sync
 from nslabels.store import labels, model_files, tables
 from nslabels.trainer import checkpoints, meter, promotion
-from nslabels.vision import serving
-from nslabels.vision.small_net import SmallNet
+from nslabels.vision import backend
+from nslabels.vision.nsnet import SmallNet
 
 QUICK = {"steps": 6, "batch_size": 8}
 
@@ -84,7 +84,7 @@ def test_a_signal_first_saves_the_work_in_hand(taught, monkeypatch, number):
 def test_a_stopped_add_keeps_its_work_and_its_ids(monkeypatch):
     make_folder("pool", {"a": 300})
     nslabels.add("pool", store="unbroken.db")
-    monkeypatch.setattr(registry, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(sync, "CHUNK_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         nslabels.add("pool", progress=stop_at(256, "Adding"))
     again = nslabels.add("pool")
@@ -188,7 +188,7 @@ def room_for(monkeypatch, images):
         return forward(self, x)
 
     monkeypatch.setattr(SmallNet, "forward", cramped)
-    monkeypatch.setattr(serving, "folded", lambda network, _: copy.deepcopy(network))  # whose trial is on the host
+    monkeypatch.setattr(backend, "folded", lambda network, _: copy.deepcopy(network))  # whose trial is on the host
 
 
 def test_running_out_of_memory_lowers_the_inference_batch(taught, monkeypatch):

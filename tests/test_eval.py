@@ -5,7 +5,7 @@ import pytest
 
 import nslabels
 from helpers import CLASSES, make_folder, rows, save_teacher
-from nslabels import NslabelsError, comparison
+from nslabels import NslabelsError, stats
 
 
 def test_accuracy_and_the_paired_counts_equal_the_stored_labels(taught):
@@ -53,7 +53,7 @@ def test_bad_input(taught):
 
 def test_intervals_cover_the_truth_95_times_in_100():
     rng = np.random.default_rng(0)
-    single = [comparison.proportion(hits, 200) for hits in rng.binomial(200, 0.9, 4000)]
-    paired = [comparison.paired_difference(a, b, 200) for a, b, _ in rng.multinomial(200, [0.1, 0.04, 0.86], 4000)]
+    single = [stats.wilson_interval(hits, 200) for hits in rng.binomial(200, 0.9, 4000)]
+    paired = [stats.paired_difference(a, b, 200) for a, b, _ in rng.multinomial(200, [0.1, 0.04, 0.86], 4000)]
     for found, truth in ((single, 0.9), (paired, 0.06)):
         assert 0.935 < np.mean([low <= truth <= high for low, high in found]) < 0.97

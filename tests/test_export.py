@@ -13,7 +13,7 @@ from PIL import Image
 import nslabels
 from helpers import CLASSES, add_tiny, peaked, rows, snapshot, store_iteration, stored_probabilities
 from nslabels import NslabelsError
-from nslabels.exchange import cells
+from nslabels.io import cells
 
 
 def test_an_iteration_a_manifest_a_relation_and_a_query(taught):

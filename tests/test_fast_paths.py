@@ -18,15 +18,15 @@ from torch import nn
 
 import nslabels
 from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iteration, view, write
-from nslabels import NslabelsError, pixels
-from nslabels.inspection import drifting
-from nslabels.selection import checking
+from nslabels import NslabelsError
+from nslabels.inspection import drift
+from nslabels.io import decode as pixels
+from nslabels.selection import leaks
 from nslabels.store import manifests, tables
 from nslabels.trainer.kernels import FasterConvolutions
 from nslabels.vision import winograd
-from nslabels.vision.folding import folded
+from nslabels.vision.backend import folded, serving_network
 from nslabels.vision.models import Classifier
-from nslabels.vision.serving import serving_network
 
 
 def with_statistics(network):
@@ -113,7 +113,7 @@ def test_every_kind_of_head_stays_in_full_precision(name):
 _KERNEL = """
 import numpy as np, torch
 from helpers import view
-from nslabels.vision.ragged import crop_into
+from nslabels.vision.resize_kernel import crop_into
 
 rng = np.random.default_rng(0)
 for changes in {}, {"interpolation": "bilinear", "crop_pct": 0.8}, {"crop_mode": "squash", "crop_pct": 0.9}:
@@ -136,7 +136,7 @@ def test_the_resize_kernel_equals_torch_in_tritons_interpreter():
 @pytest.mark.parametrize("cubic", [True, False])
 def test_the_resize_kernel_compiles_for_an_h100(cubic, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from nslabels.vision.ragged import _crop
+    from nslabels.vision.resize_kernel import _crop
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"height": 224, "width": 224, "cubic": cubic, "block": 256}
@@ -193,14 +193,14 @@ def test_a_sampled_variation_says_so_and_is_close(monkeypatch, first):
         store_iteration(ids, np.random.default_rng(seed).dirichlet(np.ones(3), len(ids)), CLASSES)
     exact = nslabels.drift(1, 2)
     assert [(exact.tv_images, pytest.approx(exact.tv))] == rows("SELECT count(*), avg(tv) FROM drift(1, 2)")
-    monkeypatch.setattr(drifting, "_MOST_COMPARED", 500)
-    monkeypatch.setattr(drifting, "_SAMPLE", 300)
+    monkeypatch.setattr(drift, "_MAX_COMPARED", 500)
+    monkeypatch.setattr(drift, "_SAMPLE", 300)
     sampled = nslabels.drift(1, 2)
     assert abs(sampled.tv_images - 300) <= 2 and abs(sampled.tv - exact.tv) < 0.03 and sampled.flipped == exact.flipped
 
 
 def test_many_unread_images_are_screened_as_training_reads_them(taught, monkeypatch):
-    monkeypatch.setattr(checking, "_MOST_READ_FIRST", 0)
+    monkeypatch.setattr(leaks, "_MAX_READ_FIRST", 0)
     paths = [write(f"more/{number}.png", picture(number)) for number in range(8)]
     paths.append(write("more/leak.png", Path("val/red/00.png").read_bytes()))
     Path("p.csv").write_text("path,label,conf\n" + "".join(f"{path},red,0.9\n" for path in paths))

@@ -8,8 +8,8 @@ import nslabels
 from helpers import encoded, load_all, picture, rows, view, write
 from nslabels.trainer import feed
 from nslabels.trainer.noise import Noise
-from nslabels.vision import loading
-from nslabels.vision.hardware import pick_device
+from nslabels.vision import loader
+from nslabels.vision.device import pick_device
 
 DEVICE = pick_device(None)
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
@@ -39,7 +39,7 @@ def test_awkward_jpegs_decode_as_on_the_cpu():
 
 def test_the_resize_kernel_is_in_use_and_kept_crops_give_the_same_labels(taught):
     if DEVICE.type == "cuda":
-        assert loading._ragged_kernel(view(224, crop_pct=0.875), DEVICE)
+        assert loader._ragged_kernel(view(224, crop_pct=0.875), DEVICE)
     nslabels.infer()
     nslabels.infer(keep_crops=True)
     assert rows("SELECT count(*), max(tv) < 1e-3 FROM drift(2, 3)") == [(120, True)]

@@ -19,9 +19,9 @@ from torch import from_numpy
 
 import nslabels
 from helpers import encoded, load_all, picture, rows, save_teacher, stored_probabilities, view, write
-from nslabels import pixels
-from nslabels.pixels import examine
-from nslabels.pixels.unusable import Unusable
+from nslabels.io import decode
+from nslabels.io.decode import examine
+from nslabels.limits import BadImage
 
 sides = st.integers(9, 120)
 
@@ -140,7 +140,7 @@ def test_deep_transparency_is_shown_over_white():
 )
 def test_many_bands_are_refused_by_name(options):
     shape = (16, 16, 13) if options.get("planarconfig") == "contig" else (13, 16, 16)
-    with pytest.raises(Unusable, match="it has 13 bands"):
+    with pytest.raises(BadImage, match="it has 13 bands"):
         examine(tiff(np.ones(shape, np.uint16), photometric="minisblack", **options))
 
 
@@ -151,16 +151,16 @@ def test_lab_avif_and_the_first_page_of_a_document():
     )
     pages = {"save_all": True, "append_images": [picture(1, (32, 32))]}
     for data in (encoded(lab, "TIFF"), encoded(image, "AVIF", quality=90), encoded(image, "TIFF", **pages)):
-        assert np.abs(np.asarray(pixels.decode(data, {}), int) - image).mean() < 5
+        assert np.abs(np.asarray(decode.decode(data, {}), int) - image).mean() < 5
 
 
 def test_heic_is_read_with_the_extra_and_names_it_without(monkeypatch):
     data = Path(__file__).with_name("blotches.heic").read_bytes()  # picture(0, (64, 48)), stored on its side
-    assert np.abs(np.asarray(pixels.decode(data, {}), int) - picture(0, (64, 48))).mean() < 5
+    assert np.abs(np.asarray(decode.decode(data, {}), int) - picture(0, (64, 48))).mean() < 5
     assert (examine(data).width, examine(data).height) == (64, 48)
-    pixels._heic_formats.cache_clear()
+    decode._heic_formats.cache_clear()
     monkeypatch.setitem(sys.modules, "pi_heif", None)
-    with pytest.raises(Unusable, match=r"nslabels\[heic\]"):
+    with pytest.raises(BadImage, match=r"nslabels\[heic\]"):
         examine(data)
 
 

@@ -25,7 +25,7 @@ from helpers import (
 )
 from nslabels import NslabelsError, Progress
 from nslabels.store import labels
-from nslabels.vision import compiling, prediction
+from nslabels.vision import backend, predictor
 
 LETTERS = list("abcde")
 
@@ -141,7 +141,7 @@ def interrupt_after(images):
 
 def test_an_interrupted_iteration_is_hidden_and_then_resumed(taught, monkeypatch):
     monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
-    monkeypatch.setattr(prediction, "BLOCK", 16)
+    monkeypatch.setattr(predictor, "BLOCK", 16)
     with pytest.raises(KeyboardInterrupt):
         nslabels.infer(batch_size=4, progress=interrupt_after(50))
     assert rows("SELECT iteration, complete FROM iterations") == [(1, True), (2, False)]
@@ -175,7 +175,7 @@ def test_a_failed_compilation_falls_back(taught, monkeypatch):
     def no_compiler(*_):
         raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(compiling.torch, "compile", lambda *_, **__: no_compiler)
+    monkeypatch.setattr(backend.torch, "compile", lambda *_, **__: no_compiler)
     assert "no C++ compiler" in nslabels.infer(compile=True).notes[1]
     assert rows("SELECT count(*), max(tv) < 1e-2 FROM drift(1, 2)") == [(120, True)]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
-from nslabels.selection import candidates
+from nslabels.selection import balance as candidates
 from nslabels.store import Store, manifests
 
 
@@ -78,7 +78,7 @@ def test_selection_equals_numpy(pool, held_out, threshold, balance, max_repeat):
 @pytest.mark.parametrize("held", [True, False])
 def test_a_larger_table_with_many_ties(held, monkeypatch):
     if not held:
-        monkeypatch.setattr(candidates, "_MOST_HELD", 0)
+        monkeypatch.setattr(candidates, "_MAX_HELD", 0)
     rng, ids = np.random.default_rng(0), np.arange(6000)
     label_ids = rng.choice(5, len(ids), p=[0.6, 0.25, 0.1, 0.04, 0.01])
     confs = np.where(rng.random(len(ids)) < 0.5, 1, 1 - rng.random(len(ids)) ** 8 / 2).astype(np.float32)
@@ -201,7 +201,7 @@ def test_an_edited_or_foreign_copy_is_refused(taught):
 
 @pytest.mark.parametrize("held", [True, False])
 def test_rows_that_arrive_out_of_order_are_written_in_order(held, monkeypatch):
-    monkeypatch.setattr(candidates, "_MOST_HELD", 10**6 * held)
+    monkeypatch.setattr(candidates, "_MAX_HELD", 10**6 * held)
     monkeypatch.setattr(candidates, "SCAN_ROWS", 64)
     rng = np.random.default_rng(0)
     ids, label_ids, confs = rng.permutation(500), rng.integers(0, 3, 500), rng.choice([0.6, 0.7, 1], 500)

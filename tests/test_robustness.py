@@ -15,11 +15,10 @@ import nslabels
 from helpers import CLASSES, COLOURS, CPU, make_folder, picture, rows, save_teacher, snapshot, view, write
 from nslabels import NslabelsError
 from nslabels.cli import commands
-from nslabels.pixels import corruptions
 from nslabels.progress import Reporter
 from nslabels.vision import models
-from nslabels.vision.prediction import Predictor
-from nslabels.vision.robustness import attacks, perturbations, trials
+from nslabels.vision.predictor import Predictor
+from nslabels.vision.robustness import attacks, corruptions, perturbations, suites
 from nslabels.vision.robustness.published import CIFAR_CLASSES
 
 WORDNET = list(models.imagenet_names())
@@ -89,7 +88,7 @@ def test_an_images_corruption_follows_from_the_seed_and_its_id_alone(kind):
 
 def test_processes_make_the_same_corruptions(six, monkeypatch):
     alone = nslabels.eval("first", corruptions=True, limit=2).robustness
-    monkeypatch.setattr(trials, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(suites, "_WORTH_PROCESSES", 0)
     assert nslabels.eval("first", corruptions=True, limit=2).robustness == alone
 
 

@@ -11,9 +11,9 @@ import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
 from nslabels.cli import commands
-from nslabels.selection import shares
-from nslabels.selection.targets import Targets
+from nslabels.selection import priors
 from nslabels.store import Store, manifests
+from nslabels.store.targets import Targets
 
 NAMES = list("abcde")
 
@@ -76,9 +76,9 @@ def test_alignment_leaves_a_persons_label_alone(tmp_path):
 @given(st.lists(st.floats(0.01, 1), min_size=2, max_size=8), st.floats(0, 0.9), st.integers(0, 500))
 def test_shrunk_shares_lie_between_the_estimate_and_the_prior(raw, error, checked):
     estimate, prior = np.array(raw) / sum(raw), np.full(len(raw), 1 / len(raw))
-    found = shares.shrunk(estimate, prior, error, checked)
+    found = priors.shrink_to_prior(estimate, prior, error, checked)
     assert found.sum() == pytest.approx(1) and np.ptp(np.log(found)) <= np.ptp(np.log(estimate)) + 1e-9
-    assert np.allclose(shares.shrunk(estimate, prior, 0, checked), estimate)
+    assert np.allclose(priors.shrink_to_prior(estimate, prior, 0, checked), estimate)
 
 
 def graded():

@@ -10,11 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nslabels
 from helpers import CLASSES, make_folder, peaked, rows, save_teacher, snapshot, stop_at, store_iteration, write
-from nslabels import NslabelsError, comparison
+from nslabels import NslabelsError, stats
 from nslabels.cli import render
 from nslabels.trainer import checkpoints, defaults, lessons, meter
 from nslabels.trainer.rounds import settings
-from nslabels.vision import loading
+from nslabels.vision import loader
 
 QUICK = {"steps": 12, "batch_size": 16, "lr": 1e-4}
 ALIKE = ("steps", "batch_size", "lr", "img_size", "color")
@@ -38,8 +38,8 @@ def test_from_folders_to_a_verdict(taught, monkeypatch):
     make_folder("test", dict.fromkeys(CLASSES, 8), seed=7)
     for folder, split in (("train", "labeled"), ("val", "val"), ("pool", None), ("test", "test")):
         nslabels.add(folder, as_=split)
-    decoded, load = [], loading.Loader.load
-    monkeypatch.setattr(loading.Loader, "load", lambda self, ids: decoded.extend(ids) or load(self, ids))
+    decoded, load = [], loader.Loader.load
+    monkeypatch.setattr(loader.Loader, "load", lambda self, ids: decoded.extend(ids) or load(self, ids))
     result = nslabels.run(relabels=3, name="best", color=False, tensorboard="board", **QUICK)
 
     assert (result.teacher, result.student, result.control) == ("teacher-1", "student-1", "control-1")
@@ -153,14 +153,12 @@ def test_train_does_not_promote_a_student_that_is_proven_worse(taught):
 def test_the_verdict_needs_both_comparisons(words, expected):
     right, wrong = np.ones(50, bool), np.zeros(50, bool)
     pairs = {"better": (wrong, right), "worse": (right, wrong), "not": (right, right)}
-    assert (
-        comparison.overall([comparison.compare("a", pairs[w][0], "b", pairs[w][1]) for w in words.split()]) == expected
-    )
+    assert stats.overall([stats.compare("a", pairs[w][0], "b", pairs[w][1]) for w in words.split()]) == expected
 
 
 def test_calibration_error_by_hand():
     confs, right = np.array([0.95, 0.95, 0.55, 0.55], np.float32), np.array([True, False, True, True])
-    assert comparison.calibration_error(confs, right) == pytest.approx((0.45 + 0.45) / 2)
+    assert stats.calibration_error(confs, right) == pytest.approx((0.45 + 0.45) / 2)
 
 
 def test_a_run_passes_on_what_query_says_of_a_collapsed_teacher_once(taught):

@@ -13,7 +13,7 @@ from moto.server import ThreadedMotoServer
 
 import nslabels
 from helpers import picture, rows, stop_at, write
-from nslabels import NslabelsError, errors, places
+from nslabels import NslabelsError, errors, fs
 from nslabels.cli import main
 from nslabels.trainer import checkpoints, meter
 
@@ -83,14 +83,14 @@ def test_the_whole_loop_with_the_store_and_the_images_on_s3(bucket, monkeypatch,
     assert nslabels.correct("fixes.csv").labeled == 1
     assert "data:image/webp" in nslabels.report().html
     nslabels.gc(1, manifests=True, idle=0, yes=True)
-    assert not places.items(f"{bucket}/our store/labels_1.lance") and nslabels.verify(images=True).ok
+    assert not fs.items(f"{bucket}/our store/labels_1.lance") and nslabels.verify(images=True).ok
 
     monkeypatch.setattr(sys, "argv", ["nslabels", "status"])
     with pytest.raises(SystemExit, match="0"):
         main()
     said = "".join(capsys.readouterr())
     assert f"Store {bucket}/our store (format 2)" in said
-    stored = [places.read(f"{bucket}/our store/{item.name}") for item in places.items(f"{bucket}/our store")]
+    stored = [fs.read(f"{bucket}/our store/{item.name}") for item in fs.items(f"{bucket}/our store")]
     assert not any(word.encode() in data for word in (KEY, SECRET) for data in [*stored, said.encode()])
 
 
@@ -99,8 +99,8 @@ def test_a_local_store_follows_images_on_s3(bucket, monkeypatch):
     Path("list.csv").write_text("path,label\nred/00.png,red\n./blue/00.png,blue\n")
     assert nslabels.add("list.csv", root=f"{bucket}/our data/val", as_="val").added == 2
     assert nslabels.add(f"{bucket}/our data/pool").added == 30
-    places.write(f"{bucket}/our data/pool/red/00.png", write("x.png", picture(7, (30, 30))).read_bytes())
-    places.remove_file(f"{bucket}/our data/pool/red/01.png")
+    fs.write(f"{bucket}/our data/pool/red/00.png", write("x.png", picture(7, (30, 30))).read_bytes())
+    fs.remove_file(f"{bucket}/our data/pool/red/01.png")
     assert nslabels.infer(teacher="nslabels.db/models/teacher").failed == 2
     again = nslabels.add(f"{bucket}/our data/pool")
     assert (again.changed, again.gone) == (1, 1)
@@ -112,7 +112,7 @@ def test_a_local_store_follows_images_on_s3(bucket, monkeypatch):
         raise OSError("AWS Error SLOW_DOWN")
 
     with monkeypatch.context() as patch, pytest.raises(NslabelsError, match=r"SLOW_DOWN.*again"):
-        patch.setattr(places, "reading", outage)
+        patch.setattr(fs, "reading", outage)
         nslabels.infer(teacher="nslabels.db/models/teacher", store="moved.db")
     assert rows("FROM failures", store="moved.db") == []
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
-from nslabels.relations.session import connect
-from nslabels.relations.statement import RELATIONS, define_relations
+from nslabels.relations.sql import RELATIONS, define_relations
 from nslabels.relations.views import Views
 from nslabels.store import Store
+from nslabels.store.connection import connect
 from nslabels.store.images import Images
 
 LABELS = "iteration id path split label label_id conf margin entropy top_ids top_probs prev_label prev_conf flips"

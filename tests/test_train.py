@@ -28,11 +28,11 @@ from helpers import (
     write,
 )
 from nslabels import NslabelsError
-from nslabels.selection.targets import Targets
 from nslabels.store import Store, manifests
+from nslabels.store.targets import Targets
 from nslabels.trainer import checkpoints, defaults, kernels, learner, loop, meter
 from nslabels.trainer.defaults import Survey
-from nslabels.vision import holding
+from nslabels.vision import cache
 
 QUICK = {"steps": 3, "batch_size": 8}
 FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12}
@@ -130,7 +130,7 @@ def test_a_seed_fixes_the_weights_whether_images_are_held_or_streamed(taught, mo
     options = {"steps": 8, "batch_size": 16}
     held = weights(nslabels.train("manifest.lance", **options))
     assert not equal(held, weights(nslabels.train("manifest.lance", seed=1, **options)))
-    monkeypatch.setattr(holding, "HELD_BYTES", 0)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 0)
     assert equal(held, weights(nslabels.train("manifest.lance", **options)))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import xxhash
 
-from nslabels import places
+from nslabels import fs
 from nslabels.store import Store
 
 SECONDS = 60.0
-MOST_OVERHEAD = 0.03
+MAX_OVERHEAD = 0.03
 
 
 def key_of(value: object) -> str:
@@ -33,9 +33,9 @@ class Checkpoints:
         return time.monotonic() >= self._due
 
     def load(self) -> dict[str, Any] | None:
-        if not places.is_file(self._state):
+        if not fs.is_file(self._state):
             return None
-        state: dict[str, Any] = torch.load(io.BytesIO(places.read(self._state)), "cpu", weights_only=True)
+        state: dict[str, Any] = torch.load(io.BytesIO(fs.read(self._state)), "cpu", weights_only=True)
         self.step = state["step"]
         return state
 
@@ -43,10 +43,10 @@ class Checkpoints:
         started, buffer = time.monotonic(), io.BytesIO()
         torch.save(state, buffer)
         for name, data in model_files.items():
-            places.write(f"{self.folder}/{name}", data)
-        places.write(self._state, buffer.getbuffer())
+            fs.write(f"{self.folder}/{name}", data)
+        fs.write(self._state, buffer.getbuffer())
         self.step, now = state["step"], time.monotonic()
-        self._due = now + (SECONDS and max(SECONDS, (now - started) / MOST_OVERHEAD))
+        self._due = now + (SECONDS and max(SECONDS, (now - started) / MAX_OVERHEAD))
 
     def discard(self) -> None:
-        places.remove(self.folder)
+        fs.remove(self.folder)

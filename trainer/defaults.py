@@ -10,15 +10,15 @@ from torch import nn
 
 from nslabels.errors import require
 from nslabels.store import Store, lineage
-from nslabels.store.files import File, Files
 from nslabels.store.images import Images
+from nslabels.store.reader import File, ImageReader
 from nslabels.store.records import Iteration
 from nslabels.store.tables import Ids
 from nslabels.threads import cores
 from nslabels.trainer.noise import Noise
 from nslabels.trainer.recipe import Recipe
 from nslabels.vision import models
-from nslabels.vision.compiling import count_flops, worth_compiling
+from nslabels.vision.backend import count_flops, worth_compiling
 from nslabels.vision.preprocessing import Preprocessing
 
 _TINY, _SMALL = 48, 96  # px: below the first our own network fits, and below the second crops don't zoom in
@@ -42,7 +42,7 @@ class Survey:
     def of(cls, images: Images, labeled: Ids, pseudo_labeled: Ids) -> "Survey":
         sample = np.concatenate([ids[:: max(1, len(ids) // 1000)] for ids in (labeled, pseudo_labeled)])
         rows = images.by_id.take(sample, ["width", "height"])
-        unread = Files(images).read(sample[rows["width"].is_null().to_numpy()][:: 10 if len(sample) > 500 else 1])
+        unread = ImageReader(images).read(sample[rows["width"].is_null().to_numpy()][:: 10 if len(sample) > 500 else 1])
         sizes = [(row["width"], row["height"]) for row in rows.drop_null().to_pylist()]
         sizes += [(file.width, file.height) for file in unread if isinstance(file, File)]
         width, height = np.array(sizes or [(64, 64)]).T
@@ -74,7 +74,7 @@ class Survey:
 
 
 def inherited(
-    store: Store, origin: models.Origin, source: Iteration | None, survey: Survey, device: torch.device, aug: bool
+    store: Store, origin: models.ModelSpec, source: Iteration | None, survey: Survey, device: torch.device, aug: bool
 ) -> dict[str, Any]:
     """The defaults that come from the teacher, or else from the model that training starts from."""
     config = origin.config

@@ -15,13 +15,13 @@ from nslabels.store.failures import Failure
 from nslabels.store.tables import Ids
 from nslabels.trainer.lessons import Lessons
 from nslabels.trainer.sampler import Sampler
-from nslabels.vision.hardware import send
-from nslabels.vision.holding import Held, Holder
-from nslabels.vision.loading import Batch, Loader, in_parallel
-from nslabels.vision.ranks import Ranks
+from nslabels.vision.cache import ImageCache, ImageCaches
+from nslabels.vision.device import to_device
+from nslabels.vision.distributed import Ranks
+from nslabels.vision.loader import Batch, Loader, in_parallel
 
 _DECODED_AT_ONCE = 256
-_MOST_UNREADABLE = 0.5
+_MAX_UNREADABLE = 0.5
 
 Tensors = tuple[Tensor, Tensor, Tensor]  # uint8 canvases (n, 3, h, w), targets (n, classes), weights (n,)
 
@@ -41,15 +41,15 @@ class Feed:
         self._loader, self._parts, self._device = loader, parts, device
         self._samplers = [Sampler(part.lessons.ends, [seed, index]) for index, part in enumerate(parts)]
         self._starts = np.cumsum([0, *(len(part.lessons.ids) for part in parts)])
-        self._held: Held | None = None
+        self._held: ImageCache | None = None
         self._tried, self._missed = np.zeros((2, len(parts)), np.int64)
         self.failed: set[Failure] = set()
         self.waited = 0.0  # seconds
 
-    def hold(self, holder: Holder, reporter: Reporter) -> None:
+    def hold(self, caches: ImageCaches, reporter: Reporter) -> None:
         """Decode every image now, if they fit."""
         ids = np.concatenate([part.lessons.ids for part in self._parts])
-        self._held = held = holder.hold(self._loader, ids)
+        self._held = held = caches.hold(self._loader, ids)
         if held is None:
             return
         new = np.sort(held.lacks(ids))
@@ -59,12 +59,12 @@ class Feed:
                 reporter.advance("Decoding", number * _DECODED_AT_ONCE + len(batch.ids), len(new))
         for part in self._parts:
             self.failed.update(missed := held.failures(part.lessons.ids))
-            if len(missed) > _MOST_UNREADABLE * len(part.lessons.ids):
+            if len(missed) > _MAX_UNREADABLE * len(part.lessons.ids):
                 raise failures.lost(self.failed)
 
     def batches(self, steps: range, ranks: Ranks) -> Generator[Tensors, None, None]:
         """This rank's share of each step's batch."""
-        mine = ranks.dealt(sum(part.count for part in self._parts))
+        mine = ranks.shard_mask(sum(part.count for part in self._parts))
         draws = (self._draw(step)[mine] for step in steps)
         fetched = (self._fetch(rows) for rows in draws) if self._held else in_parallel(self._fetch, draws)
         with closing(fetched):
@@ -94,9 +94,9 @@ class Feed:
         self.failed.update(batch.failures)
         self._tried += np.bincount(owners, minlength=len(self._parts))
         self._missed += np.bincount(owners[~batch.usable], minlength=len(self._parts))
-        return batch.claim().to(self._device), send(targets, self._device), send(weights, self._device)
+        return batch.claim().to(self._device), to_device(targets, self._device), to_device(weights, self._device)
 
     def _require_readable(self, slack: int) -> None:
         """A few bad files are recorded. Most of a part missing means a lost folder, and a model not worth having."""
-        if not self._held and (self._missed > _MOST_UNREADABLE * self._tried + slack).any():
+        if not self._held and (self._missed > _MAX_UNREADABLE * self._tried + slack).any():
             raise failures.lost(self.failed)

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from nslabels.vision import winograd
 
-_LEAST_CHANNELS = 256
-_MOST_PLACES = {torch.float32: 196, torch.bfloat16: 49}  # in the output map
-_LEAST_FOR_WINOGRAD = 1024  # places in the batch, to repay transforming the weights at every step
+_MIN_CHANNELS = 256
+_MAX_PLACES = {torch.float32: 196, torch.bfloat16: 49}  # in the output map
+_MIN_FOR_WINOGRAD = 1024  # places in the batch, to repay transforming the weights at every step
 
 
 def unstride_narrow_layers(network: nn.Module) -> None:
@@ -79,7 +79,7 @@ class FasterConvolutions(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _by_winograd(self, x: Tensor, weight: Tensor) -> bool:
-        enough = x.numel() // x.shape[1] >= _LEAST_FOR_WINOGRAD
+        enough = x.numel() // x.shape[1] >= _MIN_FOR_WINOGRAD
         return self._dtype == torch.float32 and enough and winograd.suits_map(x, weight)
 
     def _gains(self, x: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
@@ -88,5 +88,5 @@ class FasterConvolutions(TorchFunctionMode):
         outputs, inputs, *kernel = weight.shape
         if groups > 1:
             return self._dtype == torch.bfloat16 and inputs == 1 and (max(stride) > 1 or max(kernel) > 3)
-        small = math.prod(x.shape[2:]) <= _MOST_PLACES.get(self._dtype, 0) * math.prod(stride)
-        return small and weight.requires_grad and min(inputs * 2, outputs) >= _LEAST_CHANNELS
+        small = math.prod(x.shape[2:]) <= _MAX_PLACES.get(self._dtype, 0) * math.prod(stride)
+        return small and weight.requires_grad and min(inputs * 2, outputs) >= _MIN_CHANNELS

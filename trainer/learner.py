@@ -13,11 +13,11 @@ import torch
 from nslabels.errors import NslabelsError, require
 from nslabels.limits import check_classes
 from nslabels.progress import Reporter
-from nslabels.stopping import Stop
+from nslabels.signals import DeferredSignals
 from nslabels.store import Store, failures, lineage, model_files, tables
 from nslabels.store.failures import Failure
-from nslabels.store.files import Files
 from nslabels.store.images import Images
+from nslabels.store.reader import ImageReader
 from nslabels.store.records import Manifest, Metrics, Model
 from nslabels.trainer import lessons, saving, student
 from nslabels.trainer.checkpoints import Checkpoints, key_of
@@ -26,11 +26,11 @@ from nslabels.trainer.feed import Feed, Part
 from nslabels.trainer.loop import Loop
 from nslabels.trainer.meter import Meter
 from nslabels.vision import models
-from nslabels.vision.hardware import pick_precision, seeded
-from nslabels.vision.holding import Holder
-from nslabels.vision.loading import Loader
+from nslabels.vision.cache import ImageCaches
+from nslabels.vision.device import pick_precision, seeded
+from nslabels.vision.distributed import SINGLE_RANK, Ranks, Result
+from nslabels.vision.loader import Loader
 from nslabels.vision.preprocessing import Normalize
-from nslabels.vision.ranks import ALONE, Ranks, Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +41,15 @@ class Workshop:
     device: torch.device
     ranks: Ranks
     reporter: Reporter
-    holder: Holder | None = None  # a run's, to keep decoded images from one model to the next
+    caches: ImageCaches | None = None  # a run's, to keep decoded images from one model to the next
 
     @property
     def in_run(self) -> bool:
-        return self.holder is not None
+        return self.caches is not None
 
     def lead(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the lead. Afterwards every rank has its result, and sees what it wrote."""
-        result = self.ranks.lead(work)
+        result = self.ranks.run_on_rank0(work)
         self.store.catalog.refresh()
         return result
 
@@ -136,10 +136,10 @@ class Learner:
             self.manifests += [manifest.number] if manifest and manifest.number not in self.manifests else []
             meter.advance(loop.done)
             before, started = meter.seconds, time.perf_counter()
-            with closing(feed.batches(range(loop.done, until), shop.ranks)) as batches, Stop() as stop:
+            with closing(feed.batches(range(loop.done, until), shop.ranks)) as batches, DeferredSignals() as stop:
                 for loss in loop.steps(batches, until):
                     meter.seconds = before + time.perf_counter() - started
-                    if shop.ranks.leads and (self._checkpoints.due or stop.asked) and loop.done < self.recipe.steps:
+                    if shop.ranks.is_rank0 and (self._checkpoints.due or stop.asked) and loop.done < self.recipe.steps:
                         self._require_finite([loss, *loop.network.state_dict().values()])
                         self._keep(loss)
                         if stop.asked:
@@ -149,7 +149,7 @@ class Learner:
                         raise self._diverged()
             self._require_finite(loop.average.network.state_dict().values())
         meter.waited += feed.waited
-        self.failed.update(*shop.ranks.each(lambda: feed.failed))
+        self.failed.update(*shop.ranks.all_gather(lambda: feed.failed))
 
     def pace(self) -> float:
         """The seconds that a step takes, from a trial. The learner is of no further use."""
@@ -158,13 +158,13 @@ class Learner:
             loop = Loop(self._start.network, *self._loop_settings())
             steps = loop.steps(self._feed(hold=False).batches(range(warm + timed), shop.ranks), 0)
             ticks = [(loss.item(), time.perf_counter())[1] for loss in steps]
-        return max(shop.ranks.each(lambda: float(np.median(np.diff(ticks[warm - 1 :])))))
+        return max(shop.ranks.all_gather(lambda: float(np.median(np.diff(ticks[warm - 1 :])))))
 
     def classifier(self, name: str) -> models.Classifier:
         """The moving average as it is now: the lead's, on every rank."""
         network = self._begun(None).average.saved()
         if not self._shop.ranks.alone:
-            network.load_state_dict(self._shop.ranks.lead(lambda: dict(network.named_buffers())), strict=False)
+            network.load_state_dict(self._shop.ranks.run_on_rank0(lambda: dict(network.named_buffers())), strict=False)
         return replace(self._start, name=name, network=network)
 
     def save(self, name: str | None, role: str, run: int | None = None) -> Model:
@@ -210,14 +210,14 @@ class Learner:
         # Both versions are pinned, so `gc` can't take them from under a long training.
         version = max(self.images.table.version, self._manifest.images_version if self._manifest else 0)
         feed = Feed(
-            Loader(Files(Images(shop.store, version), training=True), self._canvas, shop.device),
+            Loader(ImageReader(Images(shop.store, version), training=True), self._canvas, shop.device),
             parts,
             shop.device,
             recipe.seed,
         )
         often = sum(len(part.lessons.ids) for part in parts) <= recipe.steps * recipe.batch_size / shop.ranks.size
         if hold and (often or shop.in_run):
-            feed.hold(shop.holder or Holder(), shop.reporter)
+            feed.hold(shop.caches or ImageCaches(), shop.reporter)
         return feed
 
     def _loop_settings(self) -> tuple[Normalize, Any, torch.device, Ranks, Reporter]:
@@ -233,7 +233,7 @@ class Learner:
             require(saved["data"] == self._data, _changed(shop.store, saved, self._data))
         elif feed and self._student.new_head and self.origin.pretrained:
             wanted = min(self.survey.labeled + self.survey.pseudo_labeled, max(512, 10 * len(self._start.classes)))
-            batches = feed.batches(range(math.ceil(wanted / self.recipe.batch_size)), ALONE)
+            batches = feed.batches(range(math.ceil(wanted / self.recipe.batch_size)), SINGLE_RANK)
             student.imprint(network.to(shop.device), batches, self._start.preprocessing)
         self._loop = Loop(network, *self._loop_settings())
         if saved:
@@ -242,7 +242,7 @@ class Learner:
             self.meter.stepped(saved["step"], saved["loss"].to(shop.device))
             shop.reporter.note(f"Resuming after step {saved['step']:,} of {self.recipe.steps:,}.")
         self._saved = None
-        shop.ranks.lead(lambda: tables.pin(self.images.table))
+        shop.ranks.run_on_rank0(lambda: tables.pin(self.images.table))
         return self._loop
 
     def _keep(self, loss: torch.Tensor) -> None:

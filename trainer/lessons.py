@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.selection.checking import require_trainable
-from nslabels.selection.targets import Targets, one_hot
+from nslabels.selection.leaks import require_trainable
 from nslabels.store import Store, tables
 from nslabels.store.images import KNOWN, TRAINABLE, Images
-from nslabels.store.labels import translation
+from nslabels.store.labels import class_index_map
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest
 from nslabels.store.tables import Ids
-from nslabels.vision.ranks import Ranks
+from nslabels.store.targets import Targets, one_hot
+from nslabels.vision.distributed import Ranks
 
-_MOST_HELD_TARGETS = 1 << 24  # probabilities
+_MAX_HELD_TARGETS = 1 << 24  # probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Lessons:
 def labeled(images: Images, classes: list[str], smoothing: float, *, corrected: bool) -> Lessons | None:
     """With `corrected`, the pool images that people have labelled count too, if there is a labelled set."""
     rows = images.read(["true_label", "human_label"], KNOWN if corrected and images.has(TRAINABLE) else TRAINABLE)
-    label_ids = translation(pc.coalesce(rows["human_label"], rows["true_label"]).to_pylist(), classes)
+    label_ids = class_index_map(pc.coalesce(rows["human_label"], rows["true_label"]).to_pylist(), classes)
     rows, label_ids = rows.filter(label_ids >= 0), label_ids[label_ids >= 0]
     if not len(rows):
         return None
@@ -60,8 +60,8 @@ def pseudo_labeled(
     """`teaching` is the options of `Targets`."""
     ids, repeats, weights = tables.arrays(open_manifest(store, manifest), ["id", "repeats", "weight"])
     targets = Targets(store, manifest, **teaching)
-    ranks.lead(lambda: require_trainable(store, manifest, ids, reporter))
-    whole = targets(ids) if len(ids) * len(targets.classes) <= _MOST_HELD_TARGETS else None
+    ranks.run_on_rank0(lambda: require_trainable(store, manifest, ids, reporter))
+    whole = targets(ids) if len(ids) * len(targets.classes) <= _MAX_HELD_TARGETS else None
     return Lessons(
         ids=ids,
         ends=repeats.cumsum(out=repeats),

@@ -17,10 +17,10 @@ from nslabels.progress import Reporter
 from nslabels.trainer.feed import Tensors
 from nslabels.trainer.kernels import FasterConvolutions, unstride_narrow_layers
 from nslabels.trainer.recipe import Recipe
-from nslabels.vision.compiling import Compiled, Forward
-from nslabels.vision.hardware import DTYPES, autocast, seed_device, tune
+from nslabels.vision.backend import Compiled, Forward
+from nslabels.vision.device import DTYPES, autocast, configure_backend, seed_device
+from nslabels.vision.distributed import Ranks
 from nslabels.vision.preprocessing import Normalize
-from nslabels.vision.ranks import Ranks
 
 _WARMUP = 0.05  # of the steps
 _AVERAGE_EVERY = 4
@@ -39,7 +39,7 @@ class Loop:
         reporter: Reporter,
     ) -> None:
         network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        tune(device)
+        configure_backend(device)
         self.network, self.average, self.done = network, Average(network, recipe.ema_decay), 0
         self._normalize, self._recipe, self._device, self._ranks = normalize.to(device), recipe, device, ranks
         _freeze(network, recipe.freeze)
@@ -61,7 +61,7 @@ class Loop:
             # All randomness follows from the step's number, so a resumed run is the same run.
             rng = np.random.default_rng([recipe.seed, self.done])
             seed_device(self._device, int(rng.integers(2**62)) + ranks.rank)
-            pixels = recipe.noise(canvases, recipe.img_size, rng, ranks.dealt(recipe.batch_size))
+            pixels = recipe.noise(canvases, recipe.img_size, rng, ranks.shard_mask(recipe.batch_size))
             with autocast(self._device, recipe.precision), self._kernels:
                 logits = self._forward(self._normalize(pixels))
             losses = functional.cross_entropy(logits.float(), targets, reduction="none")

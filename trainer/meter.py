@@ -11,7 +11,7 @@ from nslabels.errors import NslabelsError
 from nslabels.progress import Reporter
 from nslabels.trainer.loop import schedule
 from nslabels.trainer.recipe import Recipe
-from nslabels.vision.ranks import Ranks
+from nslabels.vision.distributed import Ranks
 
 REPORT_SECONDS = 0.5
 _POINTS = 100  # on the loss curve
@@ -30,7 +30,7 @@ class Meter:
 
     def __init__(self, recipe: Recipe, ranks: Ranks, reporter: Reporter, board: str | None) -> None:
         self._recipe, self._ranks, self._reporter = recipe, ranks, reporter
-        self._board, self._writer = board if ranks.leads else None, None
+        self._board, self._writer = board if ranks.is_rank0 else None, None
         self.points: list[tuple[int, str, float]] = []  # step, metric, value
         self._losses: list[Tensor] = []  # since the last point
         self.loss, self.seconds, self.waited, self._reported = math.nan, 0.0, 0.0, 0.0
@@ -40,7 +40,7 @@ class Meter:
         recipe, ranks = self._recipe, self._ranks
         self._losses.append(loss)
         if done == recipe.steps or done % math.ceil(recipe.steps / _POINTS) == 0:
-            self.loss, self._losses = sum(ranks.each(self._mean)) / ranks.size, []
+            self.loss, self._losses = sum(ranks.all_gather(self._mean)) / ranks.size, []
             self.record(done, "loss", self.loss)
             self.record(done, "lr", recipe.lr * schedule(done - 1, recipe.steps))
         if done == recipe.steps or time.perf_counter() - self._reported >= REPORT_SECONDS:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nslabels.vision.hardware import send
+from nslabels.vision.device import to_device
 from nslabels.vision.preprocessing import luma, warp
 
 MAX_MAGNITUDE = 10
@@ -50,11 +50,11 @@ class Noise:
             for op, matrix in enumerate(_GEOMETRY.values()):
                 rows = np.flatnonzero(ops == op)
                 matrices[rows] @= matrix(strength[rows])
-        x = warp(canvas.float(), send(matrices[:, :2], canvas.device), size)
+        x = warp(canvas.float(), to_device(matrices[:, :2], canvas.device), size)
 
         for ops, strength in zip(chosen, strengths, strict=True):
             order = np.argsort(ops, stable=True)
-            places, amounts = send(order, x.device), send(strength[order], x.device).view(-1, 1, 1, 1)
+            places, amounts = to_device(order, x.device), to_device(strength[order], x.device).view(-1, 1, 1, 1)
             for name, (start, end) in zip(names, pairwise(ops[order].searchsorted(range(len(names) + 1))), strict=True):
                 if name in _COLOR and start < end:
                     some = places[start:end]
@@ -78,7 +78,7 @@ class Noise:
 
     def _cut_out(self, x: Tensor, uniform: NDArray[np.float64]) -> Tensor:
         size = x.shape[-1]
-        draws = send(uniform * size, x.device)
+        draws = to_device(uniform * size, x.device)
         inside = (torch.arange(size, device=x.device) + 0.5 - draws[:2]).abs() < draws[2] * self.cutout / 2
         return x.masked_fill_(inside[0, :, None, :, None] & inside[1, :, None, None, :], _GREY)
 

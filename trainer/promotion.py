@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from nslabels.comparison import Comparison
 from nslabels.progress import Reporter
+from nslabels.stats import Comparison
 from nslabels.store import Store
 from nslabels.store.records import Model
 from nslabels.vision import scoring

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from nslabels.errors import NslabelsError, first_line, require
 from nslabels.progress import Reporter
 from nslabels.store import Store, lineage
-from nslabels.store.labels import translation
+from nslabels.store.labels import class_index_map
 from nslabels.store.records import Iteration
 from nslabels.trainer.feed import Tensors
 from nslabels.vision import models
-from nslabels.vision.models import Origin
+from nslabels.vision.models import ModelSpec
 from nslabels.vision.preprocessing import Normalize, Preprocessing
 
 _DROPS = {"drop": ("dropout", 0.2), "drop_path": ("stochastic depth", 0.1)}
@@ -32,7 +32,7 @@ class Student:
     new_head: bool
 
 
-def choose_origin(store: Store, model: str | None, init: str | None, source: Iteration | None, first: str) -> Origin:
+def choose_origin(store: Store, model: str | None, init: str | None, source: Iteration | None, first: str) -> ModelSpec:
     """By default a student starts where its teacher started, and a teacher from `first`."""
     if init not in (None, "scratch", "pretrained"):
         start = models.resolve(store, str(init))
@@ -55,11 +55,11 @@ def choose_origin(store: Store, model: str | None, init: str | None, source: Ite
     return replace(origin, pretrained=False) if scratch else origin
 
 
-def _architecture(origin: Origin) -> str:
+def _architecture(origin: ModelSpec) -> str:
     return str(origin.config["architecture"])
 
 
-def build(origin: Origin, classes: list[str], size: int, asked: dict[str, Any], reporter: Reporter) -> Student:
+def build(origin: ModelSpec, classes: list[str], size: int, asked: dict[str, Any], reporter: Reporter) -> Student:
     drops = {name: asked.get(name, default) for name, (_, default) in _DROPS.items()}
     options = {f"{name}_rate": rate for name, rate in drops.items()}
     if origin.config.get("fixed_input_size"):
@@ -76,7 +76,7 @@ def build(origin: Origin, classes: list[str], size: int, asked: dict[str, Any], 
     return Student(network, drops, new_head)
 
 
-def _create(origin: Origin, options: dict[str, Any]) -> nn.Module:
+def _create(origin: ModelSpec, options: dict[str, Any]) -> nn.Module:
     """Create the network, without any of `options` that its architecture refuses."""
     try:
         return models.create(origin, **options)
@@ -88,7 +88,7 @@ def _fit_head(network: Any, known: list[str] | None, classes: list[str]) -> bool
     """Give the network a head for `classes`. True if a trained head knew them all, by name, and has carried over."""
     if known == classes:
         return True
-    old, rows = network.get_classifier(), translation(classes, known or [])
+    old, rows = network.get_classifier(), class_index_map(classes, known or [])
     network.reset_classifier(len(classes))
     new = network.get_classifier()
     if not (isinstance(new, nn.Linear) and isinstance(old, nn.Linear) and (rows >= 0).all()):
@@ -127,7 +127,7 @@ class _DropoutSpy(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _noise_present(network: Any, origin: Origin, size: int) -> set[str]:
+def _noise_present(network: Any, origin: ModelSpec, size: int) -> set[str]:
     """Some architectures accept a rate and ignore it, so watch a forward pass. That also tries the image size."""
     trial, spy = copy.deepcopy(network).train(), _DropoutSpy()
     try:

@@ -4,18 +4,19 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import require
+from nslabels.fs import Location
 from nslabels.progress import Callback, Reporter
-from nslabels.selection.targets import SMOOTHING
-from nslabels.store import Location, Store, lineage, manifests, model_files
+from nslabels.store import Store, lineage, manifests, model_files
 from nslabels.store.records import Metrics, Model
+from nslabels.store.targets import SMOOTHING
 from nslabels.trainer import promotion, remarks, saving
 from nslabels.trainer.learner import Learner, Workshop
 from nslabels.trainer.meter import tensorboard_writer
 from nslabels.trainer.recipe import check_ranges
-from nslabels.vision.hardware import Precision
-from nslabels.vision.launching import together
+from nslabels.vision.device import Precision
+from nslabels.vision.distributed import launch
 
 # Options that have no bearing on which training it is: it may resume with others.
 INCIDENTAL = ("restart", "keep_crops", "tensorboard", "device", "devices", "compile", "store", "progress")
@@ -133,17 +134,17 @@ def train(
         tensorboard_writer()
     command = {option: value for option, value in asked.items() if option not in INCIDENTAL}
     opened, reporter = Store.open(store), Reporter(progress)
-    with together("train", options) as ranks:
+    with launch("train", options) as ranks:
         ranks.require_store(opened)
         shop = Workshop(store=opened, device=ranks.device(device), ranks=ranks, reporter=reporter)
         selection = None
         if manifest is not None:  # which may be on the lead's machine alone
-            selection = ranks.lead(lambda: manifests.identify(opened, manifest))
-            command["manifest"] = ranks.lead(lambda: places.resolve(manifest))
+            selection = ranks.run_on_rank0(lambda: manifests.identify(opened, manifest))
+            command["manifest"] = ranks.run_on_rank0(lambda: fs.resolve(manifest))
         learner = Learner(shop, selection, asked, command, board=os.fspath(tensorboard) if tensorboard else None)
         if name is not None:
             saving.check_name(opened, name, learner.job)
-        saved = ranks.lead(lambda: model_files.unreported(opened, learner.job))
+        saved = ranks.run_on_rank0(lambda: model_files.unreported(opened, learner.job))
         if saved is None:
             remarks.announce(learner, shop, "student" if selection else "teacher")
             learner.learn(selection, learner.recipe.steps)

@@ -14,7 +14,7 @@ from torch.nn import functional
 import nslabels.vision  # noqa: F401 (which registers nsnet)
 from benchmarks.speed.timing import Ticks, tick
 from nslabels.threads import cores
-from nslabels.vision.hardware import autocast, pick_device, pick_precision
+from nslabels.vision.device import autocast, pick_device, pick_precision
 
 DEVICE = pick_device(None)
 GPU = DEVICE.type == "cuda"

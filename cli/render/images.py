@@ -10,8 +10,8 @@ from nslabels.cli.render.words import QUERY, Commands, near
 from nslabels.errors import listing
 
 if TYPE_CHECKING:
-    from nslabels.sources.adding import Added
-    from nslabels.sources.retiring import Retired
+    from nslabels.sources.add import Added
+    from nslabels.sources.retire import Retired
 
 
 def add(result: Added) -> Commands:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from nslabels.cli.formats import print_table
 from nslabels.cli.render.images import add
-from nslabels.cli.render.words import MOST_CLASSES, QUERY, Commands, near, percentages, with_interval
+from nslabels.cli.render.words import MAX_CLASSES, QUERY, Commands, near, percentages, with_interval
 
 if TYPE_CHECKING:
-    from nslabels.exchange.correcting import Corrected
-    from nslabels.exchange.exporting import Exported
-    from nslabels.exchange.importing import Imported
-    from nslabels.selection.querying import Selection
-    from nslabels.vision.inference import Inferred
+    from nslabels.exchange.correct import Corrected
+    from nslabels.exchange.export import Exported
+    from nslabels.exchange.import_ import Imported
+    from nslabels.selection.query import Selection
+    from nslabels.vision.infer import Inferred
 
 
 def infer(result: Inferred) -> Commands:
@@ -32,9 +32,9 @@ def query(result: Selection) -> Commands:
         print(result.sql, end="")
         return []
     classes = result.classes
-    if len(classes) > MOST_CLASSES:
+    if len(classes) > MAX_CLASSES:
         classes = classes.sort_by([("candidates", "descending")])
-    print_table(with_interval(classes), most=MOST_CLASSES)
+    print_table(with_interval(classes), most=MAX_CLASSES)
     if result.thresholds is not None:
         print("\nWith `conf > threshold` alone:")
         print_table(with_interval(percentages(result.thresholds, "coverage")))

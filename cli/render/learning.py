@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from nslabels.cli.formats import print_table
-from nslabels.cli.render.words import MOST_CLASSES, Commands, near, points
+from nslabels.cli.render.words import MAX_CLASSES, Commands, near, points
 from nslabels.inspection.robustness import grids
 
 if TYPE_CHECKING:
     from nslabels.trainer.digits import Demo
     from nslabels.trainer.rounds.running import Outcome
     from nslabels.trainer.training import Trained
-    from nslabels.vision.evaluation import Evaluation
+    from nslabels.vision.eval import Evaluation
 
 
 def demo(result: Demo) -> Commands:
@@ -82,7 +82,7 @@ def evaluation(result: Evaluation) -> Commands:
 
 def _scores(result: Evaluation | Outcome) -> None:
     first = result.models[0].classes
-    if len(first) <= MOST_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
+    if len(first) <= MAX_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
         recalls = [score.classes["recall"] for score in result.models]
         names = [f"recall of {score.name}" for score in result.models]
         print_table(pa.table([first["label"], first["n"], *recalls], names=["label", "n", *names]))

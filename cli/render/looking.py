@@ -8,13 +8,13 @@ from nslabels.cli.formats import print_table
 from nslabels.cli.render.words import Commands, near, percentages, points
 
 if TYPE_CHECKING:
-    from nslabels.inspection.contact import Sheet
-    from nslabels.inspection.drifting import Drift, Trend
-    from nslabels.inspection.reporting import Report
+    from nslabels.inspection.contact_sheet import Sheet
+    from nslabels.inspection.drift import Drift, Trend
+    from nslabels.inspection.report import Report
 
 
 def drift(result: Drift | Trend) -> Commands:
-    from nslabels.inspection.drifting import Drift
+    from nslabels.inspection.drift import Drift
 
     following: Commands = []
     if isinstance(result, Drift):

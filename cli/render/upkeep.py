@@ -6,12 +6,12 @@ import os
 from typing import TYPE_CHECKING
 
 from nslabels.cli.formats import print_table
-from nslabels.cli.render.words import MOST_CLASSES, QUERY, Commands, near
+from nslabels.cli.render.words import MAX_CLASSES, QUERY, Commands, near
 
 if TYPE_CHECKING:
-    from nslabels.overview import Status
-    from nslabels.upkeep.collecting import Collected
-    from nslabels.upkeep.verifying import Verified
+    from nslabels.inspection.status import Status
+    from nslabels.maintenance.gc import Collected
+    from nslabels.maintenance.verify import Verified
 
 
 def status(result: Status) -> Commands:
@@ -28,8 +28,8 @@ def status(result: Status) -> Commands:
         ("Models", result.models, "name architecture init manifest teacher val_accuracy promoted"),
     ):
         if len(table):
-            print(f"\n{title}" + (f" (the last {MOST_CLASSES})" if len(table) > MOST_CLASSES else ""))
-            print_table(table.select(columns.split()).slice(max(0, len(table) - MOST_CLASSES)))
+            print(f"\n{title}" + (f" (the last {MAX_CLASSES})" if len(table) > MAX_CLASSES else ""))
+            print_table(table.select(columns.split()).slice(max(0, len(table) - MAX_CLASSES)))
     print()
     return [next_step(result)]
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 if TYPE_CHECKING:
-    from nslabels.comparison import Comparison
+    from nslabels.stats import Comparison
 
 
 Commands = list[list[str]]
-MOST_CLASSES = 30
+MAX_CLASSES = 30
 QUERY = ["query", "conf > 0.3", "--balance", "auto"]
 
 

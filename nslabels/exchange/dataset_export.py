@@ -6,17 +6,17 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from nslabels import pixels
-from nslabels.pixels.unusable import Unusable
+from nslabels.io import decode
+from nslabels.limits import BadImage
 from nslabels.progress import Reporter
-from nslabels.selection.checking import usable_rows
-from nslabels.selection.targets import Targets
+from nslabels.selection.leaks import usable_rows
 from nslabels.store import Store, failures, tables
 from nslabels.store.failures import Failure
-from nslabels.store.files import File, Files
 from nslabels.store.images import Images
-from nslabels.store.labels import translation
+from nslabels.store.labels import class_index_map
+from nslabels.store.reader import File, ImageReader
 from nslabels.store.records import Manifest
+from nslabels.store.targets import Targets
 from nslabels.threads import cores, map_ahead
 
 _BATCH = 64
@@ -26,7 +26,7 @@ _COPIED = {"id": "int64", "conf": "float32", "repeats": "int64", "weight": "floa
 def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Reporter) -> int:
     """One row for each distinct image. Returns their number."""
     rows = usable_rows(store, manifest, ["label", *_COPIED], reporter)
-    files, targets = Files(Images(store)), Targets(store, manifest)
+    files, targets = ImageReader(Images(store)), Targets(store, manifest)
     features = datasets.Features(
         image=datasets.Image(),
         label=datasets.ClassLabel(names=targets.classes),
@@ -41,7 +41,7 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
         images = [file if isinstance(file, Failure) else _portable(file) for file in found]
         columns = {
             "image": [{"bytes": image if isinstance(image, bytes) else None, "path": None} for image in images],
-            "label": translation(some["label"].to_pylist(), targets.classes),
+            "label": class_index_map(some["label"].to_pylist(), targets.classes),
             "target": tables.list_column(targets(ids)),
             "path": [file.path for file in found],
         }
@@ -70,8 +70,8 @@ def _portable(file: File) -> bytes | Failure:
         return file.data
     buffer = io.BytesIO()
     try:
-        image = pixels.decode(file.data, file.whites)
-    except Unusable as error:
+        image = decode.decode(file.data, file.whites)
+    except BadImage as error:
         return Failure(file.path, str(error), file.id)
     image.info.clear()
     image.save(buffer, "PNG", compress_level=1)

@@ -2,14 +2,16 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
 import pyarrow as pa
 
-from nslabels.exchange import paths
-from nslabels.exchange.sheets import LINE, Sheet
-from nslabels.relations.session import Connection
-from nslabels.store import Location
-from nslabels.store.images import Images
+from nslabels.errors import listing, require
+from nslabels.fs import Location
+from nslabels.io import paths
+from nslabels.io.table_reader import LINE, Sheet
+from nslabels.store.connection import Connection
+from nslabels.store.images import Images, prefixes
 
 
 class Matcher:
@@ -73,3 +75,22 @@ class Matcher:
             UPDATE given SET path = i.path FROM (FROM images WHERE strlen(path) > length(path)) i
             WHERE strlen(given.path) > length(given.path) AND nfc_normalize(given.path) = nfc_normalize(i.path)
               AND line IN (SELECT line FROM matched WHERE id IS NULL)""")
+
+
+def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
+    """The same, going by which images the store knows. Here paths may also start from a folder that was added."""
+    usual = paths.candidate_bases(table, root)
+    bases = list(dict.fromkeys(usual + ([] if root else [paths.unslashed(p) for p in prefixes(images.store)])))
+    sample = paths.sample_paths(written)
+    tries = [pa.table({"base": pa.repeat(base, len(sample)), "path": paths.absolute(sample, base)}) for base in bases]
+    db.register("_tries", pa.concat_tables(tries))
+    query = "SELECT base, list(DISTINCT id ORDER BY id) FROM images JOIN _tries USING (path) GROUP BY ALL"
+    found = dict(db.execute(query).fetchall())
+    if not found:
+        return paths.base_on_disk(written, table, root)
+    best = [base for base in bases if len(found.get(base, [])) == max(map(len, found.values()))]
+    require(
+        best[0] in usual or all(found[base] == found[best[0]] for base in best),
+        f"The paths in {table} fit the images of more than one folder: {listing(best)}. Name theirs with --root.",
+    )
+    return best[0]

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from nslabels.comparison import proportion
+from nslabels.stats import wilson_interval
 
 Arguments = ParamSpec("Arguments")
 
@@ -38,7 +38,7 @@ _STYLE: dict[Any, Any] = {
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
 }
-_MOST_BARS, _MOST_FLOWS = 16, 12
+_MAX_BARS, _MAX_FLOWS = 16, 12
 
 
 def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, Markup]:
@@ -119,7 +119,7 @@ def confidences(axes: Axes, shares: dict[int, np.ndarray]) -> None:
 @_chart
 def reliability(axes: Axes, bins: pa.Table) -> None:
     n, conf, hits = (bins[name].to_numpy() for name in ("n", "conf", "hits"))
-    low, high = np.array([proportion(*pair) for pair in zip(hits, n, strict=True)]).T
+    low, high = np.array([wilson_interval(*pair) for pair in zip(hits, n, strict=True)]).T
     axes.plot([0, 1], [0, 1], "--", color=_INK, linewidth=0.8, label="Calibrated")
     axes.vlines(conf, low, high, _OTHER, linewidth=2)
     axes.plot(conf, hits / n, "o-", color=_MAIN, markersize=5, label="Accuracy", clip_on=False)
@@ -131,7 +131,7 @@ def reliability(axes: Axes, bins: pa.Table) -> None:
 def balance(axes: Axes, classes: pa.Table) -> None:
     counts = {"Pool": _column(classes, "pool"), "Manifest, with repeats": _column(classes, "samples")}
     series = {name: values / values.sum() for name, values in counts.items() if values.any()}
-    places, few = np.arange(len(classes)), len(classes) <= _MOST_BARS
+    places, few = np.arange(len(classes)), len(classes) <= _MAX_BARS
     for index, ((name, shares), colour) in enumerate(zip(series.items(), (_OTHER, _MAIN), strict=False)):
         if few:
             height = 0.8 / len(series)
@@ -148,7 +148,7 @@ def balance(axes: Axes, classes: pa.Table) -> None:
 
 @_chart
 def flows(axes: Axes, rows: pa.Table) -> None:
-    rows = rows.slice(0, _MOST_FLOWS)
+    rows = rows.slice(0, _MAX_FLOWS)
     fixed, broke, total = (_column(rows, name) for name in ("fixed", "broke", "images"))
     places, left = np.arange(len(rows)), np.zeros(len(rows))
     judged = (fixed + broke).any()

@@ -4,7 +4,7 @@ import re
 
 import pyarrow as pa
 
-from nslabels.relations.session import Connection, define, identifier, literal
+from nslabels.store.connection import Connection, define, identifier, literal
 from nslabels.store.images import GONE, SCHEMA, Images, prefixes
 from nslabels.store.labels import SCHEMA as LABELS
 from nslabels.store.labels import open_labels

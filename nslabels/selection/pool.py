@@ -12,9 +12,9 @@ from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.relations.views import Views
 from nslabels.store import tables
-from nslabels.store.corrections import human_labels
 from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration
+from nslabels.store.targets import human_labels
 
 _SET_ASIDE = {
     "group": "{:,} pool images are left out for being in a held-out group.",

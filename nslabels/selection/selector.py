@@ -9,13 +9,14 @@ import pyarrow as pa
 from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import check_number, check_predicate
-from nslabels.relations.session import Connection
-from nslabels.relations.statement import explained
+from nslabels.relations.sql import explained
 from nslabels.relations.views import Views
-from nslabels.selection import rules, script, shares, summary
-from nslabels.selection.candidates import Candidates
-from nslabels.selection.domain import find_foreign
+from nslabels.selection import balance as script
+from nslabels.selection import filters, priors, summary
+from nslabels.selection.balance import Candidates
+from nslabels.selection.out_of_distribution import find_foreign
 from nslabels.selection.pool import define_pool
+from nslabels.store.connection import Connection
 from nslabels.store.records import Iteration
 
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
@@ -31,19 +32,19 @@ class Selector:
         self.pool = define_pool(views, iteration, foreign, reporter)
         self.relation = self.unfiltered = "pool"
         self.factors: list[float] | None = None
-        self._align: shares.Prior | None = None
+        self._align: priors.Prior | None = None
 
     def filter(
-        self, predicate: str | None, weight: str | None, align: shares.Prior | None, *, adaptive: bool
+        self, predicate: str | None, weight: str | None, align: priors.Prior | None, *, adaptive: bool
     ) -> Candidates:
         views, iteration, pool, self._align = self._views, self._iteration, self.pool, align
         if align:
             require(iteration.top_k > 1, f"Iteration {iteration.number} has only top classes, so it can't be aligned.")
-            self.factors = shares.Sample(pool.labels.table, pool.unselectable, len(self._classes)).factors(self._wanted)
-            self._execute(rules.aligned(self.factors, views.class_list(iteration.classes)))
+            self.factors = priors.Sample(pool.labels.table, pool.unselectable, len(self._classes)).factors(self._wanted)
+            self._execute(filters.aligned(self.factors, views.class_list(iteration.classes)))
             self.relation = self.unfiltered = "aligned"
         if adaptive:
-            self._execute(rules.adaptive(self.relation))
+            self._execute(filters.adaptive(self.relation))
             self.relation = "adapted"
         with explained("The predicate" if weight is None else "The predicate or the weight"):
             if predicate is not None:
@@ -57,7 +58,7 @@ class Selector:
                 self._db, pool.unselectable, len(self._classes), iteration.images, self._images.count
             )
         if not candidates.count:
-            raise rules.NothingSelected(_nothing_passed(self._db, self.unfiltered, predicate, iteration.number))
+            raise filters.NothingSelected(_nothing_passed(self._db, self.unfiltered, predicate, iteration.number))
         if predicate is not None and candidates.count == pool.size:
             self._reporter.note(f"The predicate removed nothing: all {pool.size:,} pool images pass it.")
         return candidates
@@ -80,19 +81,19 @@ class Selector:
         return table
 
     @cached_property
-    def _predicted(self) -> shares.Shares:
+    def _predicted(self) -> priors.Shares:
         """The shares that the teacher gives the classes."""
         return self.pool.shares(len(self._classes))
 
     @cached_property
-    def _wanted(self) -> shares.Shares:
+    def _wanted(self) -> priors.Shares:
         """The shares that they should have."""
         if self._align == "equal":
             return np.full(len(self._classes), 1 / len(self._classes))
         if self._align == "labeled":
             require(self._images.class_counts(), "--align labeled needs labelled images. Use --align equal or auto.")
-            return shares.labeled_shares(self._images, self._classes)
-        return shares.estimate(self._images, self._iteration, self.pool.labels, self._predicted, self.pool.unselectable)
+            return priors.labeled_shares(self._images, self._classes)
+        return priors.estimate(self._images, self._iteration, self.pool.labels, self._predicted, self.pool.unselectable)
 
     def _execute(self, statements: str) -> None:
         self._db.execute(statements)

@@ -1,23 +1,26 @@
 """Zip and tar files: WebDataset shards, or folders packed up. The store keeps their images' bytes."""
 
 import json
+import lzma
 import os
 import posixpath
 import re
+import tarfile
+import zipfile
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from nslabels.errors import NslabelsError, first_line, listing, require
-from nslabels.limits import check_classes
-from nslabels.pixels.unusable import Unusable, check_bytes
+from nslabels.limits import BadImage, check_bytes, check_classes
 from nslabels.sources import layout, metadata
-from nslabels.sources.entries import LABEL_NAMES, Entry, Reading, Source
-from nslabels.sources.members import members
+from nslabels.sources.entries import LABEL_NAMES, Entry, ReadOptions, Source
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _SIDECAR_BYTES = 1 << 20
@@ -37,7 +40,7 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and layout.kind_of(name) != layout.HIDDEN
 
 
-def read_archives(folder: Path, names: list[str], others: list[str], reading: Reading) -> Source:
+def read_archives(folder: Path, names: list[str], others: list[str], reading: ReadOptions) -> Source:
     """The archives called `names` below `folder`, beside which lie `others`."""
     reading.allow_only("an archive", "split", "image_column", "label_column", "classes")
     where = folder / names[0] if len(names) == 1 else folder
@@ -73,7 +76,7 @@ def read_archives(folder: Path, names: list[str], others: list[str], reading: Re
     )
 
 
-def _of_split(names: list[str], reading: Reading, where: Path) -> tuple[list[str], str | None]:
+def _of_split(names: list[str], reading: ReadOptions, where: Path) -> tuple[list[str], str | None]:
     """The archives whose names say that they are of the split asked for; or all, and the folder to find in them."""
     words = {name: set(re.findall(r"[^\W\d_]+", name.lower())) for name in names}
     if reading.split is None:
@@ -104,7 +107,7 @@ def _top(folders: list[str], split: str | None, where: Path) -> str:
     return top
 
 
-def _entries(folder: Path, archive: str, top: str, stated: bool, reading: Reading) -> Iterator[Entry]:
+def _entries(folder: Path, archive: str, top: str, stated: bool, reading: ReadOptions) -> Iterator[Entry]:
     described = _index(folder / archive, reading).entries
     for name, size, read in members(folder / archive):
         if name in described and name.startswith(top):
@@ -116,13 +119,13 @@ def _entries(folder: Path, archive: str, top: str, stated: bool, reading: Readin
             try:
                 check_bytes(size)
                 entry.data = read()
-            except Unusable as error:
+            except BadImage as error:
                 entry.problem = str(error)
             yield entry
 
 
-def _index(path: Path, reading: Reading) -> _Index:
-    index, sidecars = _Index(), defaultdict[str, dict[str, bytes | Unusable]](dict)
+def _index(path: Path, reading: ReadOptions) -> _Index:
+    index, sidecars = _Index(), defaultdict[str, dict[str, bytes | BadImage]](dict)
     for name, size, read in members(path):
         (key, suffix), kind = _sample(name), layout.kind_of(name)
         if layout.is_image(name) and reading.image_column in (None, suffix):
@@ -133,7 +136,7 @@ def _index(path: Path, reading: Reading) -> _Index:
         if kind != layout.HIDDEN and size <= _SIDECAR_BYTES and suffix in ("cls", "json", reading.label_column):
             try:
                 sidecars[key][suffix] = read()
-            except Unusable as error:
+            except BadImage as error:
                 sidecars[key][suffix] = error
 
     samples = Counter(_sample(name)[0] for name in index.entries)
@@ -145,16 +148,16 @@ def _index(path: Path, reading: Reading) -> _Index:
             index.ignored.subtract(layout.kind_of(f"{key}.{suffix}") for suffix in sidecars[key])
             try:
                 index.states_labels |= _describe(entry, sidecars[key], reading)
-            except (ValueError, Unusable) as error:
+            except (ValueError, BadImage) as error:
                 entry.problem = f"its label or metadata can't be read: {first_line(error)}"
     return index
 
 
-def _describe(entry: Entry, sidecars: dict[str, bytes | Unusable], reading: Reading) -> bool:
+def _describe(entry: Entry, sidecars: dict[str, bytes | BadImage], reading: ReadOptions) -> bool:
     """Fill in an entry from its WebDataset sample's other files. Returns whether they state its label."""
     fields: dict[str, Any] = {}
     for suffix, data in sidecars.items():
-        if isinstance(data, Unusable):
+        if isinstance(data, BadImage):
             raise data
         if suffix != "json":
             fields[suffix] = data.decode("utf-8-sig").strip()
@@ -179,3 +182,46 @@ def _sample(name: str) -> tuple[str, str]:
     folder, base = posixpath.split(name)
     stem, _, suffix = base.partition(".")
     return posixpath.join(folder, stem), suffix.lower()
+
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, KeyError)
+
+
+def members(path: Path) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
+    """Each file's name, size and reader, in stored order. A reader raises `BadImage`."""
+    try:
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as zipped:
+                for info in zipped.infolist():
+                    if not info.filename.endswith(("/", "\\")):
+                        yield _tidy(_zip_name(info)), info.file_size, partial(_read, zipped, info)
+            return
+        with tarfile.open(path) as tar:
+            for member in tar:
+                if not member.isdir():
+                    yield _tidy(member.name), member.size, partial(_read, tar, member)
+            # tarfile takes a file cut off between two members for a whole one.
+            assert tar.fileobj is not None
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("it ends too early")
+    except _DAMAGE as error:
+        raise NslabelsError(f"Can't read the archive {path}: {first_line(error)}. Fetch or pack it again.") from None
+
+
+def _read(archive: zipfile.ZipFile | tarfile.TarFile, member: Any) -> bytes:
+    try:
+        file = archive.open(member) if isinstance(archive, zipfile.ZipFile) else archive.extractfile(member)
+        return file.read() if file else b""
+    except _DAMAGE as error:
+        raise BadImage(f"can't be read from its archive: {first_line(error)}") from None
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS and Linux write UTF-8 names without setting the flag that says so."""
+    flagged, from_unix = info.flag_bits & 0x800, info.create_system == 3
+    return os.fsdecode(info.filename.encode("cp437")) if from_unix and not flagged else info.filename
+
+
+def _tidy(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/")).lstrip("/")

@@ -1,7 +1,5 @@
 """What every kind of source hands to `add`."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from nslabels.errors import listing, require
+from nslabels.io.cells import CONTROL, class_name
 
-CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 LABEL_NAMES = ("label", "labels", "class", "class_name", "category")
 
 
@@ -41,7 +39,7 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """How to read a source: the options of `add`, which see."""
 
     needs_labels: bool = False
@@ -72,8 +70,3 @@ class Reading:
                 raise ValueError(f"label {text} is not one of the {len(self.classes):,} in --classes")
             return self.classes[int(text)]
         return class_name(text)
-
-
-def class_name(text: str) -> str:
-    """macOS decomposes accents in folder names; the class is the same."""
-    return unicodedata.normalize("NFC", text)

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import require
 from nslabels.sources import layout
-from nslabels.sources.entries import Entry, Reading, Source
+from nslabels.sources.entries import Entry, ReadOptions, Source
 
 
-def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
+def read_folder(path: Path, reading: ReadOptions, skip: Path) -> Source:
     """An image's class is the name of the first folder below `path`. `skip` is the store, should it be inside."""
     reading.allow_only("a folder of images")
     if path.is_file():
@@ -22,19 +22,19 @@ def read_folder(path: Path, reading: Reading, skip: Path) -> Source:
     return _images(str(path), lambda: walk(path, skip), reading, {})
 
 
-def read_remote_folder(folder: str, reading: Reading) -> Source:
+def read_remote_folder(folder: str, reading: ReadOptions) -> Source:
     reading.allow_only("a folder on S3")
-    places.require_bucket(folder)
+    fs.require_bucket(folder)
     require(
-        not places.is_file(folder),
+        not fs.is_file(folder),
         f"{folder} is a file. From S3, add a folder of images; or download a list, whose paths may start with s3://.",
     )
-    stamps = {name: (size, mtime) for name, size, mtime in places.items(folder)}
+    stamps = {name: (size, mtime) for name, size, mtime in fs.items(folder)}
     return _images(folder, stamps.keys, reading, stamps)
 
 
 def _images(
-    folder: str, names: Callable[[], Iterable[str]], reading: Reading, stamps: dict[str, tuple[int, int]]
+    folder: str, names: Callable[[], Iterable[str]], reading: ReadOptions, stamps: dict[str, tuple[int, int]]
 ) -> Source:
     # Counting first gives the progress bar its total, and finds a wrong folder before anything is written.
     ignored, folders = Counter[str](), Counter[str | None]()

@@ -11,16 +11,17 @@ import datasets
 import pyarrow as pa
 
 from nslabels.errors import NslabelsError, first_line, listing, require
+from nslabels.io.cells import class_name
+from nslabels.io.decode import content_hash
 from nslabels.limits import check_classes
-from nslabels.pixels import content_hash
-from nslabels.sources.entries import LABEL_NAMES, Entry, Reading, Source, class_name
+from nslabels.sources.entries import LABEL_NAMES, Entry, ReadOptions, Source
 from nslabels.sources.layout import choose_split
 from nslabels.sources.metadata import stored_type
 
 _BATCH = 64
 
 
-def read_dataset(source: Any, reading: Reading) -> Source:
+def read_dataset(source: Any, reading: ReadOptions) -> Source:
     """`source` is a hub name, a dataset, or the `Path` of a saved one, a Parquet file or a folder of those."""
     reading.allow_only("a dataset", "split", "config", "streaming", "image_column", "label_column", "classes")
     title = str(source) if isinstance(source, str | Path) else "the dataset"
@@ -73,7 +74,7 @@ def read_dataset(source: Any, reading: Reading) -> Source:
     )
 
 
-def _load(source: Any, reading: Reading) -> tuple[Any, str | None, bool]:
+def _load(source: Any, reading: ReadOptions) -> tuple[Any, str | None, bool]:
     """The dataset, the name that its rows' paths start with, and whether it is the split that was asked for."""
     split, config, streaming = reading.split, reading.config, reading.streaming
     if isinstance(source, str):
@@ -98,7 +99,7 @@ def _load(source: Any, reading: Reading) -> tuple[Any, str | None, bool]:
     return loaded[split], name and f"{name}/{split}", True
 
 
-def _row_split(dataset: Any, reading: Reading, title: str) -> str | None:
+def _row_split(dataset: Any, reading: ReadOptions, title: str) -> str | None:
     """The value of its column `split` to keep, for a dataset that has all its splits in one table."""
     present: set[str] = set()
     if "split" in (dataset.column_names or []) and (reading.split or reading.needs_labels):
@@ -151,7 +152,7 @@ def _rows(batches: Iterator[pa.Table], extra: pa.Schema, others: list[str], titl
 
 
 def _entry(
-    number: int, row: dict[str, Any], features: Any, image: str, label: str | None, folder: Path, reading: Reading
+    number: int, row: dict[str, Any], features: Any, image: str, label: str | None, folder: Path, reading: ReadOptions
 ) -> Entry:
     entry = Entry(str(number), None, b"")
     try:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from nslabels.errors import listing, require
+from nslabels.io.cells import class_name
+from nslabels.io.decode import EXTENSIONS
 from nslabels.limits import check_classes
-from nslabels.pixels import EXTENSIONS
-from nslabels.sources.entries import Entry, class_name
+from nslabels.sources.entries import Entry
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing", "holdout"}

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.errors import listing, require
-from nslabels.exchange import cells, paths
-from nslabels.exchange.sheets import LINE, Sheet
+from nslabels.io import cells, paths
+from nslabels.io.table_reader import LINE, Sheet
 from nslabels.limits import check_classes
 from nslabels.sources import layout, metadata
-from nslabels.sources.entries import LABEL_NAMES, Entry, Reading, Source
+from nslabels.sources.entries import LABEL_NAMES, Entry, ReadOptions, Source
 
 
-def read_list(path: Path, reading: Reading) -> Source:
+def read_list(path: Path, reading: ReadOptions) -> Source:
     """The whole list is checked before anything is added."""
     reading.allow_only("a list of files", "split", "image_column", "label_column", "classes", "root", "skip_missing")
     sheet = Sheet(path, [reading.image_column] if reading.image_column else paths.COLUMN_NAMES)
@@ -64,13 +64,13 @@ def read_list(path: Path, reading: Reading) -> Source:
     )
 
 
-def _one_split(sheet: Sheet, rows: pa.Table, reading: Reading) -> pa.Table:
+def _one_split(sheet: Sheet, rows: pa.Table, reading: ReadOptions) -> pa.Table:
     names = cells.text(rows["split"]) if "split" in sheet.columns else pa.array([], pa.string())
     layout.choose_split(sheet.path, names.unique().drop_null().to_pylist(), reading.split, reading.needs_labels)
     return rows if reading.split is None else rows.filter(pc.equal(names, reading.split))
 
 
-def _labels(sheet: Sheet, column: pa.ChunkedArray, lines: list[int], reading: Reading) -> list[str | None]:
+def _labels(sheet: Sheet, column: pa.ChunkedArray, lines: list[int], reading: ReadOptions) -> list[str | None]:
     values = cells.text(column).to_pylist()
     distinct, classes = set(values) - {None}, dict[str | None, str | None]({None: None})
     check_classes(len(distinct), str(sheet.path))

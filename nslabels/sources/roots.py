@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from nslabels import places
-from nslabels.pixels import content_hash
-from nslabels.pixels.unusable import Unusable
+from nslabels import fs
+from nslabels.io.decode import content_hash
+from nslabels.limits import BadImage
 from nslabels.progress import Reporter
 from nslabels.store import Store
-from nslabels.store.files import read_file
 from nslabels.store.images import GONE, Images, prefix
+from nslabels.store.reader import read_file
 from nslabels.store.records import Root
 
 _FILES_COMPARED = 16
@@ -48,20 +48,20 @@ def raise_white(store: Store, number: int, kind: str, white: float, reporter: Re
 
 
 def _relative(store: Store, folder: str) -> str:
-    return "" if places.is_remote(store.path) or places.is_remote(folder) else os.path.relpath(folder, store.path)
+    return "" if fs.is_remote(store.path) or fs.is_remote(folder) else os.path.relpath(folder, store.path)
 
 
 def _new_place(store: Store, root: Root, added: str) -> str | None:
     """Where a vanished folder is now: `added` itself or, if that was its parent, a folder below it."""
-    if not root.loose or places.is_folder(prefix(store, root)) or (images := Images(store).stored) is None:
+    if not root.loose or fs.is_folder(prefix(store, root)) or (images := Images(store).stored) is None:
         return None
     where = f"root = {root.number} AND split <> '{GONE}'"
     rows = images.to_table(columns=["path", "hash"], filter=where, limit=_FILES_COMPARED).to_pylist()
-    parts = Path(root.location.removeprefix(places.S3)).parts
+    parts = Path(root.location.removeprefix(fs.S3)).parts
     for start in range(len(parts), 0, -1):
         folder, same = os.path.join(added, *parts[start:]), 0
         for row in rows:
-            with suppress(Unusable):
+            with suppress(BadImage):
                 same += content_hash(read_file(os.path.join(folder, row["path"]))) == row["hash"]
         if same > len(rows) / 2:
             return folder

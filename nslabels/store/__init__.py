@@ -5,20 +5,20 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import NslabelsError, listing, require
+from nslabels.fs import Location
 from nslabels.store.catalog import Catalog
 from nslabels.store.records import ClassList, Header, Iteration, Manifest, Model
 
 FORMAT = 2
-Location = str | os.PathLike[str]
 
 
 def location_of(location: Location | None) -> str:
     """`location`, else `$NSLABELS_STORE`, else `./nslabels.db`."""
-    place = places.resolve(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
-    if places.is_remote(place):
-        places.require_bucket(place)
+    place = fs.resolve(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
+    if fs.is_remote(place):
+        fs.require_bucket(place)
     return place
 
 
@@ -27,7 +27,7 @@ class Store:
 
     def __init__(self, location: Location | None = None) -> None:
         self.path = location_of(location)
-        require(not places.is_file(self.path), f"{self.path} is a file, not a store. Name a folder with --store.")
+        require(not fs.is_file(self.path), f"{self.path} is a file, not a store. Name a folder with --store.")
         self.catalog = Catalog(self.uri("catalog"))
         if self.exists and self.header.format > FORMAT:
             raise NslabelsError(
@@ -54,7 +54,7 @@ class Store:
 
     def create(self, *, demo: bool = False) -> None:
         """Make the store, unless it is there."""
-        others = {name for name in places.children(self.path) if not name.startswith(".")} - {"catalog.lance"}
+        others = {name for name in fs.children(self.path) if not name.startswith(".")} - {"catalog.lance"}
         self.catalog.refresh()
         if self.exists:
             return

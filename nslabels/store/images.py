@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import listing, require
 from nslabels.store import Store, tables
 from nslabels.store.records import Root
@@ -141,7 +141,7 @@ def prefix(store: Store, root: Root) -> str:
     """What goes before an image's stored path to make the path that users see."""
     if root.relative is None:
         return root.location
-    if not root.relative or places.is_remote(store.path):
+    if not root.relative or fs.is_remote(store.path):
         return os.path.join(root.location, "")
     # A store that was moved or copied together with its images finds them beside itself.
     beside = os.path.normpath(os.path.join(store.path, root.relative))

@@ -75,7 +75,7 @@ def probabilities(top_ids: NDArray[Any], top_probs: NDArray[Any], classes: int) 
     return dense
 
 
-def translation(names: list[str], into: list[str]) -> tables.Ids:
+def class_index_map(names: list[str], into: list[str]) -> tables.Ids:
     """For each of `names`, its index in `into`, or -1."""
     index = {name: position for position, name in enumerate(into)}
     return np.array([index.get(name, -1) for name in names], np.int64)
@@ -85,7 +85,7 @@ def on_val(images: Images, labels: tables.ById, classes: list[str]) -> tuple[tab
     """The true and the given label ids of the val images that `labels` has. A class that it lacks is -1."""
     val = images.with_labels("val")
     said = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
-    return translation(val["true_label"].to_pylist(), classes)[said >= 0], said[said >= 0]
+    return class_index_map(val["true_label"].to_pylist(), classes)[said >= 0], said[said >= 0]
 
 
 def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iteration:
@@ -120,7 +120,7 @@ class LabelWriter:
         self._previous = None
         if (previous := store.catalog.find(Iteration, iteration.previous or 0)) and previous.complete:
             self._previous = tables.ById(open_labels(store, previous))
-            self._from_previous = pa.array(translation(store.classes(previous.classes), classes))
+            self._from_previous = pa.array(class_index_map(store.classes(previous.classes), classes))
 
     @property
     def empty(self) -> bool:

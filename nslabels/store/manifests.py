@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 import xxhash
 from lance.fragment import FragmentMetadata
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import NslabelsError, require
-from nslabels.store import Location, Store, tables
+from nslabels.fs import Location
+from nslabels.store import Store, tables
 from nslabels.store.records import Manifest
 from nslabels.threads import cores, grouped, map_ahead
 
@@ -83,7 +84,7 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lin
                     last = ids[-1]
         version = tables.pin(tables.commit(store.uri(name), fragments, schema, None))
     except BaseException:
-        places.remove(store.uri(name))
+        fs.remove(store.uri(name))
         raise
     store.upgrade()
     catalog = store.catalog
@@ -123,9 +124,9 @@ def copy(store: Store, manifest: Manifest, path: Path) -> None:
     original = open_manifest(store, manifest)
     (path / "data").mkdir(parents=True, exist_ok=True)
     for name in tables.digests(original):
-        places.download(f"{store.uri(manifest.table)}/data/{name}", path / "data" / name)
-        places.sync(path / "data" / name)
-    places.sync(path / "data")
+        fs.download(f"{store.uri(manifest.table)}/data/{name}", path / "data" / name)
+        fs.sync(path / "data" / name)
+    fs.sync(path / "data")
     fragments = [fragment.metadata for fragment in original.get_fragments()]
     table = tables.commit(str(path), fragments, original.schema, tables.find(str(path)))
     # The store keeps every manifest, so the copy's own history is only weight.
@@ -134,9 +135,9 @@ def copy(store: Store, manifest: Manifest, path: Path) -> None:
 
 def identify(store: Store, location: Location) -> Manifest:
     """The stored manifest that `location` is a copy of. An edited copy, or another store's, is refused."""
-    path = places.resolve(location)
+    path = fs.resolve(location)
     require(
-        places.is_folder(path) or places.is_file(path),
+        fs.is_folder(path) or fs.is_file(path),
         f"There is no manifest at {location}. Make one with `nslabels query`.",
     )
     mark = _mark(path)
@@ -173,6 +174,6 @@ def redo_command(manifest: Manifest) -> str:
 
 
 def _mark(path: str) -> dict[str, str] | None:
-    table = tables.find(path) if places.is_folder(path) else None
+    table = tables.find(path) if fs.is_folder(path) else None
     mark = (table.schema.metadata or {}).get(_MARK) if table is not None else None
     return json.loads(mark) if mark else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import NslabelsError, require
 from nslabels.store import Store, tables
 from nslabels.store.records import Claim, Model
@@ -23,7 +23,7 @@ def is_free(store: Store, name: str, job: str) -> bool:
     claim = store.catalog.find(Claim, name)
     if store.catalog.find(Model, name):
         return False
-    return claim.job == job if claim and claim.job else not places.is_folder(store.model_folder(name))
+    return claim.job == job if claim and claim.job else not fs.is_folder(store.model_folder(name))
 
 
 def save(store: Store, record: Model, files: dict[str, bytes], name: str | None, role: str) -> Model:
@@ -41,7 +41,7 @@ def save(store: Store, record: Model, files: dict[str, bytes], name: str | None,
         )
     )
     for file, data in files.items():
-        places.write(f"{store.model_folder(claim.name)}/{file}", data)
+        fs.write(f"{store.model_folder(claim.name)}/{file}", data)
     digests = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
 
     def if_still_ours() -> Model:
@@ -72,7 +72,7 @@ def damaged(folder: str, record: Model) -> list[str]:
     """The model's files that are missing from `folder`, or differ."""
 
     def digest(path: str) -> str | None:
-        return places.digest(path, hashlib.sha256) if places.is_file(path) else None
+        return fs.digest(path, hashlib.sha256) if fs.is_file(path) else None
 
     return [name for name, wanted in record.files.items() if digest(f"{folder}/{name}") != wanted]
 
@@ -82,10 +82,10 @@ def fetch(store: Store, record: Model) -> Path:
     folder = store.model_folder(record.name)
     for _ in range(2):  # it may be only the cached copy that is damaged
         with suppress(FileNotFoundError):
-            copy = places.local_copy(folder, list(record.files), json.dumps(record.files))
+            copy = fs.local_copy(folder, list(record.files), json.dumps(record.files))
             if not damaged(str(copy), record):
                 return copy
-            if places.is_remote(folder):
+            if fs.is_remote(folder):
                 shutil.rmtree(copy)
     raise NslabelsError(
         f"The files of model {record.name} in {folder} are missing or have changed. Restore them, or train it again."
@@ -94,7 +94,7 @@ def fetch(store: Store, record: Model) -> Path:
 
 def fetch_folder(folder: str) -> Path:
     """The same for a model on S3 that is not in the catalogue."""
-    places.require_bucket(folder)
-    found = [item for item in places.items(folder) if item.name in FILES]
+    fs.require_bucket(folder)
+    found = [item for item in fs.items(folder) if item.name in FILES]
     require(len(found) == len(FILES), f"{folder} is not a model: it needs {' and '.join(FILES)}.")
-    return places.local_copy(folder, FILES, json.dumps([folder, found]))
+    return fs.local_copy(folder, FILES, json.dumps([folder, found]))

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.relations.session import connect, identifier
 from nslabels.store import tables
+from nslabels.store.connection import connect, identifier
 from nslabels.store.images import SCHEMA, Images
 from nslabels.store.records import Grouping
 

@@ -17,7 +17,7 @@ from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata, write_fragments
 from numpy.typing import NDArray
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import NslabelsError, first_line
 
 Ids = NDArray[np.int64]
@@ -25,7 +25,7 @@ Table = lance.LanceDataset
 FRAGMENT_ROWS = 1 << 20
 SCAN_ROWS = 1 << 17  # in a batch: Lance's default makes a scan of narrow columns up to four times slower
 _SCAN_VALUES = 1 << 20
-_MOST_SMALL_FRAGMENTS = 16
+_MAX_SMALL_FRAGMENTS = 16
 _DENSE = 16  # rows are read as a range if one in this many is wanted
 _DIGESTS = b"nslabels.files"
 
@@ -38,7 +38,7 @@ def find(uri: str, version: int | None = None, width: int = 1) -> Table | None:
     """A version of a table, by default the newest, if there is one. `width` is the length of its rows' lists."""
     scan: Any = {"batch_size": min(SCAN_ROWS, _SCAN_VALUES // width)}
     try:
-        return lance.dataset(uri, version, storage_options=places.lance_options(uri), default_scan_options=scan)
+        return lance.dataset(uri, version, storage_options=fs.lance_options(uri), default_scan_options=scan)
     except (ValueError, OSError) as error:
         if "was not found" in str(error):
             return None
@@ -66,10 +66,10 @@ def write(uri: str, rows: pa.Table | pa.RecordBatchReader) -> list[FragmentMetad
         mode="overwrite",
         max_rows_per_file=FRAGMENT_ROWS,
         data_storage_version="2.2",
-        storage_options=places.lance_options(uri),
+        storage_options=fs.lance_options(uri),
     )
     if fragments:
-        places.sync(*(f"{uri}/data/{name}" for name in _files(fragments)), f"{uri}/data")
+        fs.sync(*(f"{uri}/data/{name}" for name in _files(fragments)), f"{uri}/data")
     return fragments
 
 
@@ -77,7 +77,7 @@ def commit(uri: str, fragments: Iterable[FragmentMetadata], schema: pa.Schema, b
     """Make `fragments`, in this order, the whole table, provided that it is still at `base`."""
     fragments, version = list(fragments), base.version if base is not None else 0
     known = digests(base) if base is not None else {}
-    sums = {name: known[name] if name in known else places.digest(f"{uri}/data/{name}") for name in _files(fragments)}
+    sums = {name: known[name] if name in known else fs.digest(f"{uri}/data/{name}") for name in _files(fragments)}
     schema = schema.with_metadata((schema.metadata or {}) | {_DIGESTS: json.dumps(sums)})
     conflict = Conflict(f"Another command changed {uri} meanwhile. Run this one again when that has ended.")
     # Lance only tries to create the next version's file, which a clean-up of old versions may have removed.
@@ -85,16 +85,16 @@ def commit(uri: str, fragments: Iterable[FragmentMetadata], schema: pa.Schema, b
         raise conflict
     try:
         operation = lance.LanceOperation.Overwrite(schema, fragments)
-        options = places.lance_options(uri)
+        options = fs.lance_options(uri)
         table = Table.commit(uri, operation, read_version=version, max_retries=0, storage_options=options)
     except (OSError, CommitConflictError) as error:
         newest = find(uri)
         if newest is None or newest.version == version:
             raise
         raise conflict from error
-    places.sync(f"{uri}/_versions/{2**64 - 1 - table.version:020}.manifest", f"{uri}/_versions")
+    fs.sync(f"{uri}/_versions/{2**64 - 1 - table.version:020}.manifest", f"{uri}/_versions")
     if base is None:
-        places.sync(uri, os.path.dirname(uri) or ".")
+        fs.sync(uri, os.path.dirname(uri) or ".")
     return table
 
 
@@ -122,10 +122,10 @@ def extend(
     """Commit written fragments at the end. A long tail of small ones is merged first, since it slows every read."""
     old = base.get_fragments() if base is not None else []
     tail = 0
-    while merge and tail < len(old) and old[-1 - tail].physical_rows < FRAGMENT_ROWS // _MOST_SMALL_FRAGMENTS:
+    while merge and tail < len(old) and old[-1 - tail].physical_rows < FRAGMENT_ROWS // _MAX_SMALL_FRAGMENTS:
         tail += 1
     kept = [fragment.metadata for fragment in old]
-    if tail >= _MOST_SMALL_FRAGMENTS:
+    if tail >= _MAX_SMALL_FRAGMENTS:
         assert base is not None
         require_intact(uri, base, kept[-tail:])
         kept[-tail:] = write(uri, pa.concat_tables(fragment.to_table() for fragment in old[-tail:]))
@@ -136,7 +136,7 @@ def require_intact(uri: str, table: Table, fragments: list[FragmentMetadata]) ->
     """Call before rewriting fragments, which would give damaged rows a new, matching digest."""
     recorded = digests(table)
     for name in _files(fragments):
-        if recorded[name] not in (None, places.digest(f"{uri}/data/{name}")):
+        if recorded[name] not in (None, fs.digest(f"{uri}/data/{name}")):
             raise NslabelsError(f"{uri}/data/{name} is damaged. Restore it; `nslabels verify` lists all that is.")
 
 
@@ -147,7 +147,7 @@ def pin(table: Table) -> int:
         with suppress(ValueError):  # another writer has just tagged it
             table.tags.create(tag, table.version)
         uri = table.uri
-        places.sync(f"{uri}/_refs/tags/{tag}.json", f"{uri}/_refs/tags", f"{uri}/_refs", uri)
+        fs.sync(f"{uri}/_refs/tags/{tag}.json", f"{uri}/_refs/tags", f"{uri}/_refs", uri)
     return table.version
 
 
@@ -193,7 +193,7 @@ def matrix(column: pa.ChunkedArray | pa.Array) -> NDArray[Any]:
 def take(table: Table, positions: Ids, columns: Sequence[str]) -> pa.Table:
     """The rows at these positions, in the order asked; all null for a position of -1."""
     found, schema = distinct(positions[positions >= 0]), table.schema
-    # Reading a range is many times faster for each row, but the rows between must be narrow.
+    # ReadOptions a range is many times faster for each row, but the rows between must be narrow.
     narrow = all(pa.types.is_primitive(kind := schema.field(name).type) or kind == pa.string() for name in columns)
     if len(found) and (span := int(found[-1] - found[0]) + 1) <= len(found) * (_DENSE if narrow else 1):
         rows, places = table.to_table(list(columns), offset=int(found[0]), limit=span), positions - found[0]

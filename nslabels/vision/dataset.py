@@ -14,16 +14,17 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
-from nslabels import pixels
 from nslabels.errors import require
-from nslabels.pixels.unusable import Unusable
+from nslabels.fs import Location
+from nslabels.io import decode
+from nslabels.limits import BadImage
 from nslabels.progress import Reporter
-from nslabels.selection.checking import usable_rows
-from nslabels.selection.targets import SMOOTHING, Targets
-from nslabels.store import Location, Store, failures, manifests
+from nslabels.selection.leaks import usable_rows
+from nslabels.store import Store, failures, manifests
 from nslabels.store.failures import Failure
-from nslabels.store.files import Files, fetch
 from nslabels.store.images import Images
+from nslabels.store.reader import ImageReader, fetch
+from nslabels.store.targets import SMOOTHING, Targets
 from nslabels.vision.preprocessing import Preprocessing
 
 _BLOCK_VALUES = 1 << 18
@@ -64,7 +65,7 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         rows = usable_rows(opened, record, ["id", "repeats", "weight"], Reporter())
         targets = Targets(opened, record, hard=hard, temperature=temperature, smoothing=smoothing)
         images, iteration = Images(opened), opened.iteration(record.iteration)
-        files = Files(images)
+        files = ImageReader(images)
         self.classes, self.transform = targets.classes, transform
         self._rule, self._whites = targets.rule, files.whites
         size = img_size or iteration.img_size or 224
@@ -100,14 +101,14 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         if isinstance(file, Failure):
             raise failures.lost([file])
         try:
-            image = pixels.decode(file.data, file.whites)
-        except Unusable as error:
+            image = decode.decode(file.data, file.whites)
+        except BadImage as error:
             raise failures.lost([Failure(file.path, str(error))]) from None
         if self.transform:
             return self.transform(image)
         return self._view.crop_one(image)
 
-    def _spill(self, rows: pa.Table, block: int, files: Files, targets: Targets) -> np.ndarray:
+    def _spill(self, rows: pa.Table, block: int, files: ImageReader, targets: Targets) -> np.ndarray:
         """Write the file, and return how many items there are up to the end of each block."""
         ends, writer = [0], None
         for some in rows.to_batches(block):

@@ -9,27 +9,27 @@ import numpy as np
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.stopping import Stop
+from nslabels.signals import DeferredSignals
 from nslabels.store import Store, failures, labels
 from nslabels.store.embeddings import build_index
 from nslabels.store.failures import Failure
-from nslabels.store.files import Files
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import LabelWriter, plan_iteration
+from nslabels.store.reader import ImageReader
 from nslabels.store.records import Iteration
 from nslabels.store.tables import Ids
 from nslabels.vision import models
-from nslabels.vision.cropping import keep_crops
-from nslabels.vision.embedding import Embedder
-from nslabels.vision.prediction import Predictor
-from nslabels.vision.ranks import Ranks
+from nslabels.vision.cache import keep_crops
+from nslabels.vision.distributed import Ranks
+from nslabels.vision.embeddings import Embedder
+from nslabels.vision.predictor import Predictor
 
 _FIRST_WAVE = 8  # batches for each rank
-_MOST_GROWTH = 32
-_MOST_IN_WAVE = 500_000  # images for each rank
+_MAX_GROWTH = 32
+_MAX_IN_WAVE = 500_000  # images for each rank
 
 
-class Labelling:
+class LabellingJob:
     """One teacher's pass over the pool and val: a new iteration, an unfinished one of the same job, or `extended`."""
 
     def __init__(
@@ -67,8 +67,8 @@ class Labelling:
             iteration = extended or _unfinished(store, planned) or planned
             return images.table.version, iteration if ranks.alone else labels.claim(store, iteration, teacher.classes)
 
-        version, iteration = ranks.lead(begin)
-        if not ranks.leads:
+        version, iteration = ranks.run_on_rank0(begin)
+        if not ranks.is_rank0:
             store.catalog.refresh()
         self._images, self._writer = Images(store, version), LabelWriter(store, iteration, teacher.classes)
         ids, done = self._images.ids(TO_LABEL), self._writer.done
@@ -82,7 +82,7 @@ class Labelling:
         writer, reporter, predictor = self._writer, self._reporter, self._predictor
         if crops:
             view = predictor.classifier.preprocessing
-            self._ranks.lead(lambda: keep_crops(self._images, view, predictor.device, reporter))
+            self._ranks.run_on_rank0(lambda: keep_crops(self._images, view, predictor.device, reporter))
         if self._done and not writer.iteration.complete:
             reporter.note(
                 f"Resuming iteration {writer.iteration.number} after {self._done:,} of {self._total:,} images."
@@ -93,16 +93,16 @@ class Labelling:
             writer.iteration = replace(writer.iteration, usual_distance=embedder.usual_distance)
         self._predictor.expect(len(self._remaining))
         reporter.advance("Labelling", self._done, self._total)
-        with Stop() as stop:
+        with DeferredSignals() as stop:
             for share, done_after in self._waves():
-                self._commit(self._ranks.each(lambda: self._label(share, embedder, stop)), embedder)  # noqa: B023
+                self._commit(self._ranks.all_gather(lambda: self._label(share, embedder, stop)), embedder)  # noqa: B023
                 self._done = done_after
-                if stop.asked and self._ranks.leads:
+                if stop.asked and self._ranks.is_rank0:
                     stop.obey()
         reporter.advance("Labelling", self._total, self._total)
-        near_copies = sum(self._ranks.each(lambda: embedder.near_copies)) if embedder else 0
-        iteration = self._ranks.lead(lambda: self._finish(near_copies))
-        if not self._ranks.leads:
+        near_copies = sum(self._ranks.all_gather(lambda: embedder.near_copies)) if embedder else 0
+        iteration = self._ranks.run_on_rank0(lambda: self._finish(near_copies))
+        if not self._ranks.is_rank0:
             self._store.catalog.refresh()
         return iteration
 
@@ -120,14 +120,14 @@ class Labelling:
             mine = ranks.share(len(wave) - 1)
             yield ids[wave[mine.start] : wave[mine.stop]], before + int(wave[-1])
             start += length
-            seconds = max(ranks.each(lambda: time.monotonic() - began))  # noqa: B023
-            growth = min(labels.COMMIT_SECONDS / seconds, _MOST_GROWTH, _MOST_IN_WAVE * ranks.size / np.ptp(wave))
+            seconds = max(ranks.all_gather(lambda: time.monotonic() - began))  # noqa: B023
+            growth = min(labels.COMMIT_SECONDS / seconds, _MAX_GROWTH, _MAX_IN_WAVE * ranks.size / np.ptp(wave))
             length = max(ranks.size, int(length * growth))
 
-    def _label(self, ids: Ids, embedder: Embedder | None, stop: Stop) -> list[Failure]:
+    def _label(self, ids: Ids, embedder: Embedder | None, stop: DeferredSignals) -> list[Failure]:
         """Label `ids`, and return the failures that are not yet committed. A lone rank commits as it goes."""
         writer, failed = self._writer, list[Failure]()
-        with closing(self._predictor.predict(Files(self._images), ids, writer.iteration.top_k)) as predictions:
+        with closing(self._predictor.predict(ImageReader(self._images), ids, writer.iteration.top_k)) as predictions:
             for prediction in predictions:
                 writer.add(embedder.take(prediction) if embedder else prediction.labels)
                 failed += prediction.failures
@@ -147,13 +147,13 @@ class Labelling:
             return
         if embedder:
             ranks.in_turn(lambda: embedder.commit(writer.claim()))
-        fragments = [fragment for written in ranks.each(writer.write) for fragment in written]
+        fragments = [fragment for written in ranks.all_gather(writer.write) for fragment in written]
 
         def publish() -> None:
             failures.update(self._store, self.failed)
             writer.publish(fragments)
 
-        ranks.lead(publish)
+        ranks.run_on_rank0(publish)
 
     def _finish(self, near_copies: int) -> Iteration:
         writer, remaining = self._writer, self._remaining

@@ -15,17 +15,17 @@ import torch
 import xxhash
 from torch import nn
 
-from nslabels import places
+from nslabels import fs
 from nslabels.errors import NslabelsError, first_line, listing, require
+from nslabels.io.cells import class_name
 from nslabels.limits import check_classes
-from nslabels.sources.entries import class_name
 from nslabels.store import Store, lineage, model_files
 from nslabels.store.records import Model
 from nslabels.vision.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSpec:
     """Where a network comes from."""
 
     name: str  # as the catalogue records it
@@ -65,22 +65,22 @@ class Classifier:
         return digest.hexdigest()
 
 
-def resolve(store: Store, name: str) -> Origin:
+def resolve(store: Store, name: str) -> ModelSpec:
     """A name in the store comes first. A timm name is pretrained if it has a weights tag."""
     if record := store.catalog.find(Model, name):
-        return Origin(name, f"local-dir:{model_files.fetch(store, record)}", True, record)
-    if places.is_remote(name):
-        return Origin(name, f"local-dir:{model_files.fetch_folder(places.resolve(name))}", True)
+        return ModelSpec(name, f"local-dir:{model_files.fetch(store, record)}", True, record)
+    if fs.is_remote(name):
+        return ModelSpec(name, f"local-dir:{model_files.fetch_folder(fs.resolve(name))}", True)
     if name.startswith(("hf-hub:", "hf_hub:")):
-        return Origin(name, name, True)
-    folder = Path(places.resolve(name.removeprefix("local-dir:")))
+        return ModelSpec(name, name, True)
+    folder = Path(fs.resolve(name.removeprefix("local-dir:")))
     if (folder / "config.json").is_file():
-        return Origin(str(folder), f"local-dir:{folder}", True)
+        return ModelSpec(str(folder), f"local-dir:{folder}", True)
     architecture, _, tag = name.partition(".")
     if timm.is_model(architecture):
         tagged = timm.list_pretrained(f"{architecture}.*")
         require(not tag or name in tagged, f"timm has no weights {name}. It has: {listing(tagged) or 'none'}.")
-        return Origin(name, name, bool(tag))
+        return ModelSpec(name, name, bool(tag))
     known = [model.name for model in store.catalog.all(Model)] + timm.list_models() + timm.list_pretrained()
     close = difflib.get_close_matches(name, known)
     raise NslabelsError(
@@ -90,7 +90,7 @@ def resolve(store: Store, name: str) -> Origin:
     )
 
 
-def create(origin: Origin, **options: Any) -> nn.Module:
+def create(origin: ModelSpec, **options: Any) -> nn.Module:
     """Build the network. A TypeError means that the architecture does not take one of `options`."""
     try:
         network: nn.Module = timm.create_model(origin.timm_name, pretrained=origin.pretrained, **options)
@@ -144,7 +144,7 @@ def records_of(store: Store, classifiers: list[Classifier]) -> list[Model]:
     return [record for classifier in classifiers if (record := record_of(store, classifier))]
 
 
-def class_names(network: Any, origin: Origin) -> list[str] | None:
+def class_names(network: Any, origin: ModelSpec) -> list[str] | None:
     """The distinct, readable names of a trained head's classes; None if they are not known."""
     config, count = network.pretrained_cfg, network.num_classes
     if not origin.pretrained or count < 2:

@@ -8,24 +8,24 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from nslabels.comparison import Comparison, calibration_error, compare, proportion
 from nslabels.progress import Reporter
-from nslabels.selection.overlap import held_out_trained_on
-from nslabels.store import Store, answers
+from nslabels.selection.leaks import held_out_trained_on
+from nslabels.stats import Comparison, calibration_error, compare, wilson_interval
+from nslabels.store import Store, predictions
 from nslabels.store.failures import Failure
-from nslabels.store.files import Files, Reader
 from nslabels.store.images import Images, Split
-from nslabels.store.labels import translation
+from nslabels.store.labels import class_index_map
+from nslabels.store.reader import ImageReader, Reader
 from nslabels.store.records import Model
 from nslabels.store.tables import Ids
 from nslabels.vision import models
-from nslabels.vision.hardware import pick_precision
+from nslabels.vision.device import pick_precision
 from nslabels.vision.models import Classifier
-from nslabels.vision.prediction import Predictor
+from nslabels.vision.predictor import Predictor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exam:
+class EvalSet:
     """Images with true labels: a split of `store`, or else a folder."""
 
     name: str
@@ -37,7 +37,7 @@ class Exam:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Marks:
+class Predictions:
     """One for each image of an exam."""
 
     right: NDArray[np.bool_]
@@ -63,7 +63,7 @@ class Score:
 class Sitting:
     """Several models' marks, on the images of an exam that all of them could read."""
 
-    def __init__(self, exam: Exam, classifiers: list[Classifier], marks: list[Marks]) -> None:
+    def __init__(self, exam: EvalSet, classifiers: list[Classifier], marks: list[Predictions]) -> None:
         usable = answered_by_all(marks)
         self.exam = replace(exam, ids=exam.ids[usable], truth=exam.truth[usable])
         self.unreadable = int((~usable).sum())
@@ -78,16 +78,16 @@ class Sitting:
         return compare(self.scores[baseline].name, self._right[baseline], self.scores[model].name, self._right[model])
 
 
-def split_exam(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> Exam:
+def split_exam(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> EvalSet:
     """A split's images that these models never learnt from."""
     rows = images.with_labels(split)
     seen = np.zeros(len(rows), bool)
     if records and len(rows):
         seen = held_out_trained_on(images, list(records), rows["id"].to_numpy(), reporter)
-    return Exam(
+    return EvalSet(
         name=split,
         store=images.store,
-        files=Files(images),
+        files=ImageReader(images),
         ids=rows["id"].to_numpy()[~seen],
         truth=np.array(rows["true_label"].to_pylist(), object)[~seen],
         trained_on=int(seen.sum()),
@@ -109,7 +109,7 @@ def sit(
     return Sitting(exam, classifiers, marks) if answered_by_all(marks).any() else None
 
 
-def mark(exam: Exam, predictor: Predictor, reporter: Reporter) -> Marks:
+def mark(exam: EvalSet, predictor: Predictor, reporter: Reporter) -> Predictions:
     """Answers about a split are kept, for the report and for later comparisons."""
     classifier, count = predictor.classifier, len(exam.ids)
     label_ids, confs = np.full(count, -1), np.full(count, np.nan, np.float32)
@@ -123,20 +123,20 @@ def mark(exam: Exam, predictor: Predictor, reporter: Reporter) -> Marks:
         reporter.advance(task, done, count)
     answered, said = label_ids >= 0, np.array(classifier.classes, object)[label_ids]
     if exam.store and answered.any():
-        table = pa.table([exam.ids, said, confs], schema=answers.SCHEMA).filter(answered)
-        answers.keep(exam.store, classifier.digest, exam.name, table)
-    return Marks(right=answered & (said == exam.truth), confs=confs, failures=failed)
+        table = pa.table([exam.ids, said, confs], schema=predictions.SCHEMA).filter(answered)
+        predictions.keep(exam.store, classifier.digest, exam.name, table)
+    return Predictions(right=answered & (said == exam.truth), confs=confs, failures=failed)
 
 
-def _recalled(exam: Exam, classifier: Classifier) -> Marks | None:
+def _recalled(exam: EvalSet, classifier: Classifier) -> Predictions | None:
     """Marks from the answers that are kept, if they cover the exam."""
-    kept = answers.read(exam.store, classifier.digest, exam.name, exam.ids) if exam.store else None
+    kept = predictions.read(exam.store, classifier.digest, exam.name, exam.ids) if exam.store else None
     if kept is None or kept["label"].null_count:
         return None
-    return Marks(right=kept["label"].to_numpy() == exam.truth, confs=kept["conf"].to_numpy(), failures=[])
+    return Predictions(right=kept["label"].to_numpy() == exam.truth, confs=kept["conf"].to_numpy(), failures=[])
 
 
-def answered_by_all(marks: list[Marks]) -> NDArray[np.bool_]:
+def answered_by_all(marks: list[Predictions]) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite([each.confs for each in marks]).all(0))
 
 
@@ -144,12 +144,12 @@ def score(
     classifier: Classifier, truth: NDArray[np.object_], right: NDArray[np.bool_], confs: NDArray[np.float32] | None
 ) -> Score:
     names = list(dict.fromkeys([*classifier.classes, *truth]))
-    index = translation(list(truth), names)
+    index = class_index_map(list(truth), names)
     counts, hits = np.bincount(index, minlength=len(names)), np.bincount(index, right, len(names))
     return Score(
         name=classifier.name,
         accuracy=float(right.mean()),
-        interval=proportion(int(right.sum()), len(right)),
+        interval=wilson_interval(int(right.sum()), len(right)),
         calibration_error=None if confs is None else calibration_error(confs, right),
         classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
     )

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LEAST_CHANNELS = 64  # below which the transforms cost more than they save
-_MOST_PLACES = 64 * 64  # since training keeps the tiles, which are 2.25 times the input
+_MIN_CHANNELS = 64  # below which the transforms cost more than they save
+_MAX_PLACES = 64 * 64  # since training keeps the tiles, which are 2.25 times the input
 
 
 def _both_ways(rows: list[list[float]]) -> Tensor:
@@ -41,15 +41,15 @@ _TO_OUTPUT = _both_ways([[*(a**power for a in _POINTS), power == 3] for power in
 def suits_layer(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
     """With AVX-512, oneDNN's own convolution can be twice as fast as the matrix products that this needs."""
     plain = (weight.shape[2:], stride, padding, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
-    return plain and min(weight.shape[:2]) >= _LEAST_CHANNELS and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return plain and min(weight.shape[:2]) >= _MIN_CHANNELS and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def suits_map(x: Tensor, weight: Tensor) -> bool:
     """A map that fills its tiles badly needs more channels to gain."""
     height, width = x.shape[2:]
     filled = height * width / ((height + -height % 4) * (width + -width % 4))
-    fits = min(height, width) >= 4 and height * width <= _MOST_PLACES
-    return fits and min(weight.shape[:2]) * filled**2 >= _LEAST_CHANNELS
+    fits = min(height, width) >= 4 and height * width <= _MAX_PLACES
+    return fits and min(weight.shape[:2]) * filled**2 >= _MIN_CHANNELS
 
 
 def transformed(weight: Tensor) -> Tensor:

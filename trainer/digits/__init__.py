@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nslabels.comparison import Comparison
 from nslabels.errors import require
+from nslabels.fs import Location
 from nslabels.progress import Callback, Reporter
-from nslabels.sources.adding import register
+from nslabels.sources.add import register
 from nslabels.sources.entries import Entry, Source
-from nslabels.store import Location, Store
+from nslabels.stats import Comparison
+from nslabels.store import Store
 from nslabels.store.images import Split
 from nslabels.trainer.rounds.running import Outcome, run
 from nslabels.trainer.training import train
-from nslabels.vision.hardware import pick_device
+from nslabels.vision.device import pick_device
 
 _PER_DIGIT, _SIDE = 500, 28
 _TEST, _VAL, _LABELED = 100, 50, 3  # of each digit; the rest are the pool

@@ -5,9 +5,9 @@ from typing import Any
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.selection.querying import check_expressions
+from nslabels.selection.query import check_expressions
 from nslabels.sources.holdout import hold_out
-from nslabels.sources.unread import read_unread
+from nslabels.sources.lazy import read_unread
 from nslabels.store import Store
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Run

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nslabels.errors import NslabelsError
-from nslabels.selection.rules import NothingSelected
+from nslabels.selection.filters import NothingSelected
 from nslabels.store import lineage
 from nslabels.store.images import Images
 from nslabels.store.records import Model

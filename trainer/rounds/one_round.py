@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from nslabels.selection.rules import NothingSelected
+from nslabels.selection.filters import NothingSelected
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.learner import Learner
@@ -15,7 +15,7 @@ from nslabels.trainer.rounds.stages import Prepared, Stages
 from nslabels.vision import models
 
 _ONLY_MANIFEST = 0.7  # how far through a run it counts as, since there is no later chance to trust more
-_LEAST_STEPS = 10
+_MIN_STEPS = 10
 
 
 class Round:
@@ -107,8 +107,8 @@ class Round:
         fitting = recipe.RELABELLING_SHARE * ours / labelling
         count = settings["relabels"] or recipe.relabels(int(ours / step), fitting, self._shop.device.type)
         steps = int((ours - count * labelling) / step)
-        if steps < _LEAST_STEPS:
+        if steps < _MIN_STEPS:
             self._shop.reporter.note(
                 f"--minutes {settings['minutes']:g} is too short for this data, so it takes longer."
             )
-        return {"steps": max(_LEAST_STEPS, steps), "relabels": count}
+        return {"steps": max(_MIN_STEPS, steps), "relabels": count}

@@ -5,17 +5,17 @@ import time
 from typing import Any
 
 from nslabels.progress import Notice, Progress, Reporter
-from nslabels.selection.querying import query
+from nslabels.selection.query import query
 from nslabels.store import tables
 from nslabels.store.images import Images
 from nslabels.store.labels import on_val, open_labels
 from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.learner import Workshop
-from nslabels.vision.compiling import count_flops, worth_compiling
-from nslabels.vision.hardware import pick_precision
-from nslabels.vision.labelling import Labelling
+from nslabels.vision.backend import count_flops, worth_compiling
+from nslabels.vision.device import pick_precision
+from nslabels.vision.labelling import LabellingJob
 from nslabels.vision.models import Classifier
-from nslabels.vision.prediction import Predictor
+from nslabels.vision.predictor import Predictor
 
 
 class Relabeller:
@@ -53,9 +53,9 @@ class Relabeller:
                 self._reporter,
                 compile=compile,
                 features=features,
-                holder=shop.holder,
+                caches=shop.caches,
             )
-            iteration = Labelling(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run(
+            iteration = LabellingJob(shop.store, predictor, shop.ranks, self._reporter, snapshot=snapshot).run(
                 crops=self._crops
             )
         self.seconds += time.perf_counter() - started

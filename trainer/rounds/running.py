@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nslabels.comparison import Comparison
 from nslabels.errors import require
-from nslabels.inline import Inline
+from nslabels.fs import Location
+from nslabels.notebook import NotebookDisplay
 from nslabels.progress import Callback, Reporter
-from nslabels.selection.querying import check_options
-from nslabels.selection.shares import Prior
-from nslabels.store import Location, Store, model_files
+from nslabels.selection.priors import Prior
+from nslabels.selection.query import check_options
+from nslabels.stats import Comparison
+from nslabels.store import Store, model_files
 from nslabels.store.images import TO_LABEL, TRAINABLE, Images
 from nslabels.store.records import Model, now
 from nslabels.trainer.learner import Workshop
@@ -29,14 +30,14 @@ from nslabels.trainer.rounds.stages import Stages
 from nslabels.trainer.rounds.verdict import judge
 from nslabels.trainer.training import INCIDENTAL
 from nslabels.vision import models
-from nslabels.vision.hardware import Precision, pick_precision
-from nslabels.vision.holding import Holder
-from nslabels.vision.launching import together
+from nslabels.vision.cache import ImageCaches
+from nslabels.vision.device import Precision, pick_precision
+from nslabels.vision.distributed import launch
 from nslabels.vision.scoring import Score
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome(Inline):
+class Outcome(NotebookDisplay):
     run: int
     verdict: Literal["better", "worse", "not proven", "not checked"]  # the student, against the teacher and control
     best: str  # the student, unless val says that it is worse than the teacher
@@ -155,12 +156,12 @@ def run(
     identity = json.loads(json.dumps({key: value for key, value in given.items() if key not in INCIDENTAL}))
     opened, reporter = Store.open(store), Reporter(progress)
 
-    with together("run", options) as ranks:
+    with launch("run", options) as ranks:
         ranks.require_store(opened)
         shop = Workshop(store=opened, device=ranks.device(device), ranks=ranks, reporter=reporter)
         pick_precision(precision, shop.device)
         record = shop.lead(lambda: begin(opened, settings, identity, reporter))
-        shop = replace(shop, holder=Holder(Images(opened).ids(f"{TO_LABEL} OR ({TRAINABLE})")))
+        shop = replace(shop, caches=ImageCaches(Images(opened).ids(f"{TO_LABEL} OR ({TRAINABLE})")))
         stages = Stages(shop, record, os.fspath(tensorboard) if tensorboard else None)
         relabeller = Relabeller(shop, record.after_iteration, precision, compile, crops=keep_crops)
         first, judged, controlled, best = Course(stages, relabeller, settings, started).teach()

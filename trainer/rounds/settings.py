@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nslabels.selection.targets import SMOOTHING
+from nslabels.store.targets import SMOOTHING
 
 # Options of `train` that every model of a run takes.
 _SHARED = ("img_size", "batch_size", "aug", "hflip", "vflip", "color", "magnitude", "seed", "precision", "compile")
@@ -16,8 +16,8 @@ PAPER = {"relabels": 1, "warm": False, "where": "conf > 0.3", "balance": 130_000
 PAPER |= {"temperature": 1.0, "in_domain": False}
 
 _FIRST_SHARE, _LAST_SHARE = 0.5, 0.95
-_MOST_RELABELS = 100
-_LEAST_STEPS_BETWEEN = {"cpu": 50, "mps": 100, "cuda": 200}
+_MAX_RELABELS = 100
+_MIN_STEPS_BETWEEN = {"cpu": 50, "mps": 100, "cuda": 200}
 RELABELLING_SHARE = 0.2  # of a budget in minutes
 TEACHER_SHARE = 0.12
 TUNING = 0.2  # the length of a fine-tune, against the training before it
@@ -91,7 +91,7 @@ class Settings:
 
 def relabels(steps: int, affordable: float, device: str) -> int:
     """How often a student relabels the pool, if that many passes over it are `affordable`."""
-    return int(np.clip(min(affordable, steps / _LEAST_STEPS_BETWEEN[device]), 1, _MOST_RELABELS))
+    return int(np.clip(min(affordable, steps / _MIN_STEPS_BETWEEN[device]), 1, _MAX_RELABELS))
 
 
 def ends(steps: int, relabels: int) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nslabels.comparison import Comparison, overall
+from nslabels.stats import Comparison, overall
 from nslabels.store.images import Split
 from nslabels.trainer.learner import Workshop
 from nslabels.vision import scoring

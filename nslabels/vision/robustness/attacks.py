@@ -8,7 +8,7 @@ _REACH = 2.5  # all of PGD's steps together, in units of eps
 
 
 def fgsm(network: nn.Module, pixels: Tensor, labels: Tensor, eps: float) -> Tensor:
-    return (pixels + eps * _uphill(network, pixels, labels)).clamp(0, 255)
+    return (pixels + eps * _grad_sign(network, pixels, labels)).clamp(0, 255)
 
 
 def pgd(network: nn.Module, pixels: Tensor, labels: Tensor, eps: float, start: Tensor, steps: int) -> Tensor:
@@ -16,12 +16,12 @@ def pgd(network: nn.Module, pixels: Tensor, labels: Tensor, eps: float, start: T
     low, high = (pixels - eps).clamp(min=0), (pixels + eps).clamp(max=255)
     attacked = (pixels + eps * start).clamp(low, high)
     for _ in range(steps):
-        attacked = (attacked + _REACH * eps / steps * _uphill(network, attacked, labels)).clamp(low, high)
+        attacked = (attacked + _REACH * eps / steps * _grad_sign(network, attacked, labels)).clamp(low, high)
     return attacked
 
 
 @torch.enable_grad()
-def _uphill(network: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+def _grad_sign(network: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
     """The sign of the cross-entropy's gradient.
 
     The log odds against the label have that same sign, but do not round to zero for a model that is very sure.

@@ -9,12 +9,12 @@ import torch
 
 from nslabels.errors import listing
 from nslabels.progress import Reporter
-from nslabels.store.labels import translation
-from nslabels.vision.loading import Loader, in_parallel
-from nslabels.vision.prediction import Predictor
+from nslabels.store.labels import class_index_map
+from nslabels.vision.loader import Loader, in_parallel
+from nslabels.vision.predictor import Predictor
 from nslabels.vision.robustness import attacks, perturbations
-from nslabels.vision.robustness.trials import Trials
-from nslabels.vision.scoring import Exam
+from nslabels.vision.robustness.suites import Suite
+from nslabels.vision.scoring import EvalSet
 
 Row = dict[str, Any]  # of the `robustness` relation
 # For each suite: its rate, that over the reference's, and the mean of those.
@@ -22,7 +22,7 @@ _MEASURES = {"corruptions": ("error", "ce", "mce"), "perturbations": ("flip_prob
 
 
 @dataclass
-class Tally:
+class ErrorCounts:
     """One model's mistakes or flips, by kind and severity."""
 
     events: dict[str, dict[int | None, list[np.ndarray]]] = field(default_factory=lambda: defaultdict(dict))
@@ -44,8 +44,8 @@ class Tally:
         return 0.5 / sum(len(each) for some in self.events[kind].values() for each in some)
 
 
-def tally(trials: Trials, predictors: list[Predictor], reporter: Reporter) -> list[Tally]:
-    tallies, done, task = [Tally() for _ in predictors], 0, trials.suite.capitalize()
+def tally(trials: Suite, predictors: list[Predictor], reporter: Reporter) -> list[ErrorCounts]:
+    tallies, done, task = [ErrorCounts() for _ in predictors], 0, trials.suite.capitalize()
     reporter.advance(task, 0, trials.total)
     for kind, severity, truth, pixels in filter(lambda trial: len(trial.truth), trials.trials):
         for predictor, each in zip(predictors, tallies, strict=True):
@@ -62,7 +62,7 @@ def tally(trials: Trials, predictors: list[Predictor], reporter: Reporter) -> li
     return tallies
 
 
-def normalisers(trials: Trials, reference: Tally, name: str, reporter: Reporter) -> dict[str, float]:
+def normalisers(trials: Suite, reference: ErrorCounts, name: str, reporter: Reporter) -> dict[str, float]:
     if flawless := [kind for kind in reference.events if not reference.rate(kind)]:
         reporter.note(
             f"{name} has a rate of zero for {listing(flawless)}, which counts as half of one case. "
@@ -71,7 +71,7 @@ def normalisers(trials: Trials, reference: Tally, name: str, reporter: Reporter)
     return {kind: max(reference.rate(kind), reference.least(kind)) for kind in reference.events}
 
 
-def rows(trials: Trials, ours: Tally, divisors: dict[str, float], recipe: dict[str, Any] | None) -> list[Row]:
+def rows(trials: Suite, ours: ErrorCounts, divisors: dict[str, float], recipe: dict[str, Any] | None) -> list[Row]:
     """`recipe` is the model's, if it is known."""
     (rate, ratio, mean), found, ratios = _MEASURES[trials.suite], [], {}
     for kind in ours.events:
@@ -97,12 +97,12 @@ def _trained_with(recipe: dict[str, Any], kind: str) -> bool:
 
 
 def attack(
-    exam: Exam, predictor: Predictor, strengths: list[float], steps: int, seed: int, reporter: Reporter
+    exam: EvalSet, predictor: Predictor, strengths: list[float], steps: int, seed: int, reporter: Reporter
 ) -> list[Row]:
     """Accuracy under FGSM and PGD at each strength, in fp32 on the model's own input."""
     classifier, network, device = predictor.classifier, predictor.exact, predictor.device
     loader = Loader(exam.files, classifier.preprocessing, device)
-    truth = translation(list(exam.truth), classifier.classes)
+    truth = class_index_map(list(exam.truth), classifier.classes)
     size = max(1, predictor.batch_size // (1 if device.type == "cpu" else 4))  # gradients take room
     cases = [("clean", 0.0), *((name, eps) for eps in strengths for name in ("fgsm", "pgd"))]
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from nslabels.errors import NslabelsError, first_line, listing, require
-from nslabels.pixels import corruptions
+from nslabels.io.cells import class_name
 from nslabels.progress import Reporter
 from nslabels.sources import layout
-from nslabels.sources.entries import class_name
 from nslabels.sources.folders import walk
 from nslabels.store import failures
-from nslabels.store.files import File, Loose
-from nslabels.vision.loading import Loader, in_parallel
-from nslabels.vision.robustness.trials import CPU, Trial, Trials, square
+from nslabels.store.reader import File, PathReader
+from nslabels.vision.loader import Loader, in_parallel
+from nslabels.vision.robustness import corruptions
+from nslabels.vision.robustness.suites import CPU, Suite, Trial, square
 
 CIFAR_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _IMAGENET_P = (
@@ -39,7 +39,7 @@ class Folder:
 class Stressed:
     """A set that is corrupted or perturbed already."""
 
-    trials: Trials
+    trials: Suite
     classes: list[str]
 
 
@@ -87,7 +87,7 @@ def _classes(paths: list[Path]) -> np.ndarray:
 def _stressed(suite: str, trials: Iterator[Trial], groups: Groups, standard: tuple[str, ...]) -> Stressed:
     sizes = list(map(len, groups.values()))
     classes = sorted({name for paths in groups.values() for name in _classes(paths)})
-    return Stressed(Trials(suite=suite, trials=trials, images=min(sizes), total=sum(sizes), standard=standard), classes)
+    return Stressed(Suite(suite=suite, trials=trials, images=min(sizes), total=sum(sizes), standard=standard), classes)
 
 
 def _corrupted(groups: Groups, reporter: Reporter) -> Stressed:
@@ -101,7 +101,7 @@ def _corrupted(groups: Groups, reporter: Reporter) -> Stressed:
 
     def trials() -> Iterator[Trial]:
         for (kind, severity), paths in groups.items():
-            files, truth, failed = Loose(list(map(str, paths))), _classes(paths), []
+            files, truth, failed = PathReader(list(map(str, paths))), _classes(paths), []
             sides = [file.height for file in files.read(np.arange(min(8, len(paths)))) if isinstance(file, File)]
             loader = Loader(files, square(max(sides, default=224)), CPU)
             for batch in in_parallel(loader.load, np.array_split(np.arange(len(paths)), -(-len(paths) // _AT_ONCE))):
@@ -163,5 +163,5 @@ def _arrays(folder: Path, names: list[str] | None, limit: int | None, seed: int)
         for rows in np.array_split(chosen + (level - 1) * count, -(-len(chosen) // (4 * _AT_ONCE)))
     )
     total = len(chosen) * 5 * len(arrays)
-    made = Trials(suite="corruptions", trials=trials, images=len(chosen), total=total, standard=corruptions.KINDS)
+    made = Suite(suite="corruptions", trials=trials, images=len(chosen), total=total, standard=corruptions.KINDS)
     return Stressed(made, names)

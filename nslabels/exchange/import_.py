@@ -1,0 +1,227 @@
+"""`import`: another model's predictions become an iteration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from nslabels.errors import listing, require
+from nslabels.exchange.matching import Matcher
+from nslabels.fs import Location
+from nslabels.io import cells, paths
+from nslabels.io.cells import CONTROL, class_name
+from nslabels.io.table_reader import Sheet, read_classes
+from nslabels.limits import check_classes
+from nslabels.progress import Callback, Reporter
+from nslabels.relations.views import Views
+from nslabels.sources.entries import LABEL_NAMES
+from nslabels.sources.lazy import add_unread
+from nslabels.store import Store, tables
+from nslabels.store.connection import Connection, connect
+from nslabels.store.images import TO_LABEL, Images
+from nslabels.store.labels import TOP_K, LabelWriter, SoftLabels, class_index_map, plan_iteration, rest_share
+
+# Beside one of these, `label` is the truth.
+_PREDICTED = ("prediction", "predicted_label", "predicted_class", "predicted", "pred_label", "pred")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imported:
+    iteration: int
+    teacher: str
+    images: int
+    added: int  # registered unread
+    skipped: int  # rows for images that are neither in the pool nor in val
+    classes: int
+    top_k: int
+    notes: list[str]
+
+
+def import_(
+    file: Location | Any,
+    *,
+    classes: Location | None = None,
+    add_missing: bool = False,
+    teacher: str | None = None,
+    top_k: int = TOP_K,
+    root: Location | None = None,
+    store: Location | None = None,
+    progress: Callback | None = None,
+) -> Imported:
+    """Store any model's predictions as the next iteration. The whole file is checked before anything is written.
+
+    Args:
+        file: Parquet, CSV or JSON Lines, with `path` and either `probs` or `label` and `conf`. An Arrow, pandas or
+            Polars table will do too.
+        classes: A file of class names, one on each line, in the order of `probs`. For `label` and `conf` the default
+            is the labelled images' classes, else the labels that occur.
+        add_missing: Add unknown paths to the pool, without reading them until their pixels are needed.
+        teacher: What to call the model. Default: the file's name.
+        top_k: How many classes' probabilities to keep for each image.
+        root: The folder that relative paths start from. Default: whichever fits the store's images.
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+        progress: Called with each `Progress` and `Notice`.
+    """
+    require(top_k > 0, "--top-k must be 1 or more.")
+    opened, reporter = Store(store) if add_missing else Store.open(store), Reporter(progress)
+    sheet, images = Sheet(file, paths.COLUMN_NAMES), Images(opened)
+    probs = sheet.choose(None, ("probs", "probabilities"), "a rename")
+    label = sheet.choose(None, _PREDICTED, "a rename") or sheet.choose(None, LABEL_NAMES, "a rename")
+    conf = sheet.choose(None, ("conf", "confidence", "score", "probability"), "a rename")
+    if probs and (classes is not None or not (label and conf)):
+        require(classes, f"{sheet.path} has {probs}: name their classes, one on each line, with --classes FILE.")
+        columns = [probs]
+    else:
+        require(label and conf, f"{sheet.path} needs `probs`, or `label` and `conf`. It has: {listing(sheet.columns)}.")
+        columns, top_k = [str(label), str(conf)], 1
+    names = read_classes(classes) if classes else sorted(images.class_counts()) or _labels_in(sheet, columns[0])
+    images.require_classes(names, f"The file {classes}", "Use the labelled images' class names, or another --store.")
+    top_k = min(top_k, len(names))
+
+    with connect() as db:
+        Views(db, images)
+        matcher, count = Matcher(db, images, sheet, root), 0
+        for rows in sheet.batches([sheet.key, *columns], len(names) if len(columns) == 1 else 4):
+            if len(columns) == 1:
+                values = from_probs(sheet, rows, columns[0], len(names), top_k)
+            else:
+                values = from_labels(sheet, rows, columns[0], columns[1], names, bool(classes))
+            matcher.add(rows, values)
+            count += len(rows)
+            reporter.advance("Checking", count, None)
+        unknown = matcher.match()
+        _check(db, matcher, unknown, add_missing)
+        db.execute(f"CREATE TABLE known AS SELECT id, line FROM matched WHERE {TO_LABEL}")
+        if unknown:
+            db.execute("CREATE TABLE missing AS SELECT line, path FROM matched WHERE id IS NULL ORDER BY line")
+            first_id = add_unread(opened, db.sql("SELECT path FROM missing").to_arrow_table()["path"], reporter)
+            db.execute(f"INSERT INTO known SELECT {first_id} + rowid, line FROM missing; DROP TABLE missing")
+        planned = plan_iteration(Images(opened), names, teacher=teacher or sheet.path.name, top_k=top_k)
+        writer = LabelWriter(opened, planned, names)
+        _write(db, writer, top_k)
+    require(not writer.empty, f"No row of {sheet.path} is for a pool or val image, so there is nothing to import.")
+    iteration = writer.finish()
+    reporter.advance("Checking", count, count)
+
+    if skipped := count - iteration.images:
+        reporter.note(f"{skipped:,} rows are for images that are neither in the pool nor in val, and were skipped.")
+    if without := Images(opened).table.count_rows(TO_LABEL) - iteration.images:
+        reporter.note(f"{without:,} pool and val images have no row in {sheet.path.name}, and so no label.")
+    return Imported(
+        iteration=iteration.number,
+        teacher=iteration.teacher,
+        images=iteration.images,
+        added=unknown,
+        skipped=skipped,
+        classes=len(names),
+        top_k=top_k,
+        notes=reporter.notes,
+    )
+
+
+def _labels_in(sheet: Sheet, column: str) -> list[str]:
+    names: set[str] = set()
+    for rows in sheet.batches([column], 4):
+        names.update(map(class_name, sheet.required_text(rows, column).unique().to_pylist()))
+        check_classes(len(names), str(sheet.path))
+    require(len(names) > 1, f"{sheet.path} has only the label {listing(names)}. Name all the classes with --classes.")
+    return sorted(names)
+
+
+def _check(db: Connection, matcher: Matcher, unknown: int, add_missing: bool) -> None:
+    if unknown and not add_missing:
+        matcher.refuse_unknown("Add the images first, name their folder with --root, or pass --add-missing.")
+    matcher.refuse(
+        """SELECT max(line), any_value(written) || ' has a prediction already, at ' || min(line)
+           FROM given WHERE hash(path) IN (SELECT hash(path) FROM given GROUP BY ALL HAVING count(*) > 1)
+           GROUP BY path HAVING count(*) > 1""",
+        "Give each image one row.",
+    )
+    if unknown:
+        matcher.refuse(
+            r"""SELECT line, written || ' is not a file on this machine' FROM matched
+                WHERE id IS NULL AND regexp_matches(written, '^(\w+://|[A-Za-z]:[\\/])') AND written NOT LIKE 's3:%'""",
+            "Give paths that can be opened here.",
+        )
+
+
+def _write(db: Connection, writer: LabelWriter, top_k: int) -> None:
+    ordered = db.sql("SELECT id, top_ids, top_probs, margin, entropy FROM given JOIN known USING (line) ORDER BY id")
+    for batch in filter(len, ordered.to_arrow_reader(max(1, tables.FRAGMENT_ROWS // top_k))):
+        ids, top_ids, top_probs, margin, entropy = batch.columns
+        lists = tables.matrix(top_ids), tables.matrix(top_probs)
+        writer.add(SoftLabels(ids.to_numpy(), *lists, margin.to_numpy(), entropy.to_numpy()))
+        if writer.due:
+            writer.commit()
+
+
+_SUM_TOLERANCE = 0.02  # lets probabilities be rounded to a few digits, or be in half precision
+Columns = dict[str, Any]  # top_ids, top_probs, margin, entropy
+
+
+def from_probs(sheet: Sheet, rows: pa.Table, column: str, classes: int, top_k: int) -> Columns:
+    lists = rows[column].combine_chunks()
+    if not hasattr(lists, "value_lengths"):
+        lists = _split(cells.text(rows[column]).combine_chunks())
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    mend = "Give one probability for each line of --classes."
+    sheet.refuse(rows, lengths != classes, f"{{}} probabilities for {classes:,} classes", mend, lengths)
+
+    probs = cells.fractions(pa.chunked_array([lists.flatten()])).reshape(-1, classes)
+    mend = "Give probabilities, not logits or scores: apply a softmax."
+    sheet.refuse(rows, ~np.isfinite(probs).all(1), "a probability is not a finite number", "Mend or remove the row.")
+    sheet.refuse(rows, (probs < 0).any(1), "a probability is negative", mend)
+    sums = probs.sum(1)
+    sheet.refuse(rows, abs(sums - 1) > _SUM_TOLERANCE, "the probabilities sum to {}, not 1", mend, sums.round(4))
+    # Rows that are right already keep their exact values, and so their ties.
+    probs = np.where(abs(sums - 1)[:, None] > 1e-5, probs / sums[:, None], probs).clip(max=1)
+
+    kept = max(top_k, 2)
+    ids = np.sort(np.argpartition(-probs, kept - 1, axis=1)[:, :kept], axis=1)
+    ids = np.take_along_axis(ids, np.argsort(-np.take_along_axis(probs, ids, 1), axis=1, stable=True), 1)
+    top = np.take_along_axis(probs, ids, 1)
+    return _columns(ids[:, :top_k], top[:, :top_k], top[:, 0] - top[:, 1], _entropy(probs).sum(1))
+
+
+def from_labels(sheet: Sheet, rows: pa.Table, label: str, conf: str, classes: list[str], numbered: bool) -> Columns:
+    """With `numbered`, a label that is no class's name may be its position."""
+    written = sheet.required_text(rows, label).combine_chunks().dictionary_encode()
+    names = [class_name(name) for name in written.dictionary.to_pylist()]
+    garbled = np.array([bool(CONTROL.search(name)) for name in names])[written.indices.to_numpy()]
+    sheet.refuse(rows, garbled, "the label has a line break or another control character in it", "Remove it.")
+    known = class_index_map(names, classes)
+    if numbered and (known < 0).all():
+        known = class_index_map(names, [str(number) for number in range(len(classes))])
+    ids = known[written.indices.to_numpy()]
+    sheet.refuse(rows, ids < 0, "unknown class {}", f"The classes are: {listing(classes)}.", written)
+
+    top = cells.fractions(rows[conf])[:, None]
+    bad = ~((top >= 0) & (top <= 1))[:, 0]
+    sheet.refuse(rows, bad, f"{conf} is {{}}", "It must be a number from 0 to 1.", rows[conf])
+    rest = rest_share(top, len(classes))
+    entropy = _entropy(top) + (len(classes) - 1) * _entropy(rest)
+    return _columns(ids[:, None], top, (top - rest).clip(0)[:, 0], entropy[:, 0])
+
+
+def _split(texts: pa.Array) -> pa.Array:
+    """Lists as JSON or NumPy print them, or parted by semicolons, in which case a comma is a decimal point."""
+    bare = pc.utf8_trim(texts, "[]() \n")
+    by_semicolon = pc.split_pattern_regex(bare, r"\s*;\s*")
+    return pc.if_else(pc.match_substring(bare, ";"), by_semicolon, pc.split_pattern_regex(bare, r"[,\s]+"))
+
+
+def _entropy(probs: NDArray[Any]) -> NDArray[Any]:
+    terms: NDArray[Any] = -probs * np.log(probs.clip(1e-300))
+    return terms
+
+
+def _columns(ids: NDArray[Any], probs: NDArray[Any], margin: NDArray[Any], entropy: NDArray[Any]) -> Columns:
+    return {
+        "top_ids": tables.list_column(ids.astype(np.int32)),
+        "top_probs": tables.list_column(probs.astype(np.float32)),
+        "margin": margin.astype(np.float32),
+        "entropy": entropy.astype(np.float32),
+    }

@@ -1,0 +1,66 @@
+"""`status`: what the store holds."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels.fs import Location
+from nslabels.notebook import NotebookDisplay
+from nslabels.relations import catalog
+from nslabels.store import Store, failures
+from nslabels.store.images import RETIRED, SPLITS, Images
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status(NotebookDisplay):
+    """The tables are the SQL relations of the same names."""
+
+    store: str
+    format: int
+    images: dict[str, int]  # by split
+    leaks: int  # images kept out of training for having the content of a labelled, val or test image
+    near_copies: int
+    copies: int
+    rejected: int
+    retired: int
+    failures: int
+    classes: pa.Table
+    iterations: pa.Table
+    manifests: pa.Table
+    models: pa.Table
+    promoted: str | None  # the model that commands use by default
+
+
+def status(*, store: Location | None = None) -> Status:
+    """Count the store's images, and list its iterations, manifests and models with their lineage.
+
+    Args:
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+    """
+    opened = Store.open(store)
+    images, promoted = Images(opened), opened.promoted_model()
+    others = images.unselectable
+    counts: dict[str, int] = {split: _count(others["split"], split) for split in SPLITS}
+    retired = _count(others["split"], RETIRED)
+    counts["unlabeled"] += images.count - len(others)
+    return Status(
+        store=opened.path,
+        format=opened.header.format,
+        images=counts,
+        leaks=_count(others["excluded"], "leak"),
+        near_copies=_count(others["excluded"], "near-copy"),
+        copies=_count(others["excluded"], "copy"),
+        rejected=_count(others["excluded"], "rejected"),
+        retired=retired,
+        failures=len(failures.read(opened)),
+        classes=catalog.classes(opened),
+        iterations=catalog.iterations(opened),
+        manifests=catalog.manifests(opened),
+        models=catalog.models(opened),
+        promoted=promoted.name if promoted else None,
+    )
+
+
+def _count(column: pa.ChunkedArray, value: str) -> int:
+    return int(pc.sum(pc.equal(column, value), min_count=0).as_py())

@@ -1,0 +1,109 @@
+"""Text in cells: what it means when read, and how it stays text when a spreadsheet opens it."""
+
+import re
+import unicodedata
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from nslabels.errors import require
+
+_FORMULA = r"[=+@\t\r-](?s:.*)"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*"
+# What a spreadsheet would turn into another number, a date or a time.
+_REWRITTEN = (
+    rf"0\d+(?:\.\d+)?|\d{{12,}}|\d+\.\d*0|[\d.]+[eE][+-]?\d+|\d+(?:[-/:]\d+)+|\d+\.\d+\.\d+|\d+(?:,\d+)+|[\d.]+%"
+    rf"|{_MONTH}[ -]?\d+|\d+[ -]{_MONTH}"
+)
+_PLAIN_NUMBER = r"-[1-9]\d{0,10}"
+# Text that starts with apostrophes gets one more, so that reading it back is exact.
+FORMULAS = f"'*(?:{_FORMULA})"
+RISKS = f"'*(?:{_FORMULA}|{_REWRITTEN})"
+
+_WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
+_REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
+_LOCAL_DATE = rf"\d{{1,2}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{2,4}}.*|\d{{4}}[/.]\d{{1,2}}[/.]\d{{1,2}}.*"
+
+
+def guarded(cells: pa.Array, risks: str) -> pa.Array:
+    """An apostrophe in front is the spreadsheets' own mark for text."""
+    risky = _matches(cells, risks)
+    if not pc.any(risky).as_py():
+        return cells
+    marked = pc.and_not(risky, _matches(cells, _PLAIN_NUMBER))
+    return pc.if_else(marked, pc.binary_join_element_wise("'", cells, ""), cells)
+
+
+def unguarded(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(cells, f"^'({RISKS})$", r"\1")
+
+
+def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Any column of single values as text, with null for an empty cell."""
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    require(not pa.types.is_nested(column.type), f"A column holds {column.type} where each row needs a single value.")
+    texts = column.cast(pa.string())
+    return pc.if_else(pc.equal(texts, ""), None, texts)
+
+
+def typed(cells: pa.ChunkedArray, title: str, notes: list[str]) -> pa.ChunkedArray:
+    """A column of text as numbers or booleans, if all of it is. Leading zeros keep it text."""
+    plain = _plain_digits(cells)
+    if _all(plain, _WHOLE):
+        return pc.utf8_ltrim(plain, "+").cast(pa.int64())
+    if _all(cells, "(?i:true|false)"):
+        return pc.equal(pc.utf8_lower(cells), "true")
+    if _all(plain, _REAL):
+        return plain.cast(pa.float64())
+    dotted = pc.replace_substring(plain, ",", ".")
+    if _all(dotted, _REAL) and _all(plain, r"[^.]*") and not _all(plain, r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}"):
+        return dotted.cast(pa.float64())
+
+    if _all(plain, _LOCAL_DATE):
+        notes.append(f"{title} stays text, so it won't sort by date. Write dates like 2026-01-31.")
+    elif not _all(plain, r"\d+") and pc.mean(_matches(dotted, _REAL).cast(pa.int8()), min_count=0).as_py() >= 0.5:
+        odd = cells.filter(pc.invert(_matches(dotted, _REAL)))
+        example = odd[0] if len(odd) else cells.filter(pc.match_substring(cells, ","))[0]
+        notes.append(f"{title} stays text, since {example} is not plainly a number. Write numbers like -1234.5.")
+    return cells
+
+
+def _matches(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _all(cells: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.all(_matches(cells, pattern)).as_py())
+
+
+def _plain_digits(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Full-width digits and the typographer's minus, as ASCII."""
+    if pc.all(pc.string_is_ascii(cells)).as_py():
+        return cells
+    return pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\N{MINUS SIGN}", "-")
+
+
+def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
+    """Numbers from 0 to 1, as 0.9, 0,9 or 90%. What is no number comes back as NaN."""
+    if not pa.types.is_string(column.type) and not pa.types.is_large_string(column.type):
+        with suppress(pa.ArrowException):
+            return np.asarray(column.cast(pa.float64()).to_numpy(), np.float64)
+        return np.full(len(column), np.nan)
+    column = _plain_digits(column)
+    percent = pc.ends_with(column, "%").fill_null(False).to_numpy()
+    bare = pc.replace_substring(pc.utf8_trim_whitespace(pc.utf8_rtrim(column, "%")), ",", ".")
+    numeric = _matches(bare, r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+    values: NDArray[np.float64] = pc.if_else(numeric, bare, None).cast(pa.float64()).to_numpy()
+    return np.where(percent, values / 100, values)
+
+
+CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+
+
+def class_name(text: str) -> str:
+    """macOS decomposes accents in folder names; the class is the same."""
+    return unicodedata.normalize("NFC", text)

@@ -1,0 +1,104 @@
+"""`sql`: one read-only statement over the store."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from nslabels.errors import NslabelsError, require
+from nslabels.fs import Location
+from nslabels.relations import catalog
+from nslabels.relations.drift import define_drift
+from nslabels.relations.views import Views
+from nslabels.store import Store, failures, manifests
+from nslabels.store.connection import connect, literal
+from nslabels.store.images import Images
+
+_SMALL: dict[str, Callable[[Store], pa.Table]] = {
+    "classes": catalog.classes,
+    "iterations": catalog.iterations,
+    "models": catalog.models,
+    "manifests": catalog.manifests,
+    "runs": catalog.runs,
+    "metrics": catalog.metrics,
+    "robustness": catalog.robustness,
+    "failures": lambda store: failures.read(store).select(["path", "reason"]),
+}
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_SMALL)
+# DuckDB runs a PIVOT as several statements.
+_READS = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
+
+
+def sql(query: str, *, manifest: Location | None = None, store: Location | None = None) -> pa.Table:
+    """Run one read-only statement and return its rows.
+
+    Args:
+        query: DuckDB SQL over `images`, `labels`, `latest`, `drift(a, b)`, `manifest`, `classes`, `iterations`,
+            `models`, `manifests`, `runs`, `metrics`, `robustness`, `corrections` and `failures`.
+        manifest: What the `manifest` relation shows. Default: `./manifest.lance`, else the newest in the store.
+        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
+    """
+    with statement(Store.open(store), query, manifest) as relation:
+        return relation.to_arrow_table()
+
+
+@contextmanager
+def statement(store: Store, query: str, manifest: Location | None) -> Iterator[duckdb.DuckDBPyRelation]:
+    with connect() as db, explained("The statement"):
+        statements = db.extract_statements(query)
+        require(len(statements) == 1, f"Give exactly one SQL statement, not {len(statements)}.")
+        require(statements[0].type in _READS, "The store's SQL only reads: give a SELECT statement.")
+        define_relations(Views(db, Images(store), query), query, manifest)
+        yield db.sql(query)
+
+
+def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
+    """Define the relations that `text` may use. Opening the rest would cost time for nothing."""
+    store, words = views.store, set(re.findall(r"\w+", text.lower()))
+    if words & {"show", "information_schema"}:
+        words |= set(RELATIONS)
+    words -= views.defined
+    views.defined |= words
+    if "labels" in words:
+        views.create("labels", views.labels(store.complete_iterations()))
+    if "latest" in words:
+        views.create("latest", views.labels(store.complete_iterations()[-1:]))
+    if "drift" in words:
+        define_drift(views)
+    for name in words & _SMALL.keys():
+        views.db.register(name, _SMALL[name](store))
+    if "manifest" in words:
+        views.create("manifest", _manifest_rows(views, manifest))
+
+
+def _manifest_rows(views: Views, location: Location | None) -> str:
+    store, stored = views.store, views.store.kept_manifests()
+    try:
+        if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
+            chosen = stored[-1]
+        else:
+            chosen = manifests.identify(store, location or manifests.DEFAULT_PATH)
+    except NslabelsError as error:
+        # `manifest` is a column too, so fail only if the relation is read.
+        columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
+        return f"SELECT {columns} WHERE error({literal(str(error))})"
+    views.db.register("_manifest", manifests.open_manifest(store, chosen))
+    return views.with_details("FROM _manifest", "id", ["path"])
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Turn DuckDB's complaints about users' SQL into our error."""
+    try:
+        yield
+    except (duckdb.Error, OSError) as error:
+        # An error in a streamed result comes through Arrow, as an OSError with no number.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
+        message = str(error).strip()
+        if isinstance(error, duckdb.CatalogException) and "Table" in message:
+            message = f"{message.splitlines()[0]} The relations are: {', '.join(RELATIONS)}."
+        raise NslabelsError(f"{subject} failed. {message}") from None

@@ -1,0 +1,138 @@
+"""Getting images' bytes back, from where they lie or from the store, and checking that they are the same."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels import fs
+from nslabels.errors import NslabelsError, first_line
+from nslabels.io.decode import content_hash, examine
+from nslabels.limits import BadImage, check_bytes
+from nslabels.store import crops, tables
+from nslabels.store.failures import Failure
+from nslabels.store.images import Images
+from nslabels.store.records import Root
+
+BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
+Whites = Mapping[str, float]
+_BARRED = """human_label IS NOT NULL OR (NOT selectable AND (excluded IS NULL OR excluded <> 'copy')
+             AND (split <> 'gone' OR last_split IN ('val', 'test')))"""
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    id: int
+    path: str
+    data: bytes
+    width: int
+    height: int
+    plain: bool
+    whites: Whites
+
+
+class Reader(Protocol):
+    def read(self, ids: tables.Ids) -> list[File | Failure]: ...
+
+    def crops(self, geometry: object) -> tables.ById | None:
+        """The images that the store keeps at a model's size, if any."""
+
+
+class PathReader:
+    """Reads files that are not in the store. Their ids are their places in `paths`."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+    def read(self, ids: tables.Ids) -> list[File | Failure]:
+        unread = {"data": None, "hash": None, "root": 0}
+        return [fetch(unread | {"id": number, "path": self.paths[number]}, {0: {}}) for number in ids.tolist()]
+
+    def crops(self, geometry: object) -> None:
+        return None
+
+
+class ImageReader:
+    """Reads images by id. Safe to share between threads.
+
+    For `training`, an image that was registered unread fails if it turns out to be one that must not be learnt from.
+    """
+
+    def __init__(self, images: Images, *, training: bool = False) -> None:
+        self._store, self._training = images.store, training
+        self._images, self._rows = images, images.by_id
+        self._readers = ThreadPoolExecutor(fs.READERS, "nslabels")  # which starts no thread until it is used
+        self._blobs: dict[str, tables.ById] = {}
+        self.whites = {root.number: root.whites for root in images.store.catalog.all(Root)}
+
+    def read(self, ids: tables.Ids) -> list[File | Failure]:
+        rows = self.locate(ids).to_pylist()
+        remote = any(row["data"] is None and fs.is_remote(row["path"]) for row in rows)
+        files = list((self._readers.map if remote else map)(lambda row: fetch(row, self.whites), rows))
+        return [self._screened(file) if not row["hash"] else file for row, file in zip(rows, files, strict=True)]
+
+    def crops(self, geometry: object) -> tables.ById | None:
+        table = tables.find(crops.uri(self._store, geometry))
+        return None if table is None else tables.ById(table)
+
+    def _screened(self, file: File | Failure) -> File | Failure:
+        if self._training and isinstance(file, File) and content_hash(file.data) in self._barred:
+            return Failure(file.path, "is a copy of a held-out, labelled, corrected or excluded image", file.id)
+        return file
+
+    @cached_property
+    def _barred(self) -> set[str]:
+        return set(self._images.read(["hash"], _BARRED)["hash"].to_pylist())
+
+    def locate(self, ids: tables.Ids) -> pa.Table:
+        """What `fetch` needs of each image, with the bytes of those that the store keeps."""
+        rows = self._rows.take(ids, ["id", "root", "path", "hash", "width", "height", "plain", "blobs"])
+        data = pa.nulls(len(ids), pa.large_binary())
+        for name in rows["blobs"].unique().drop_null().to_pylist():
+            if name not in self._blobs:
+                self._blobs[name] = tables.ById(tables.get(self._store.uri(name)))
+            here = pc.equal(rows["blobs"], name).fill_null(False).to_numpy()
+            data = pc.coalesce(data, self._blobs[name].take(np.where(here, ids, -1), ["data"])["data"])
+        path = self._images.full_paths(rows)
+        return rows.drop_columns(["path", "blobs"]).append_column("path", path).append_column("data", data)
+
+
+def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
+    """Read one located image. This touches no table, so it is safe in a forked process."""
+    image, path = row["id"], row["path"]
+    try:
+        data = row["data"] or read_file(path)
+        if row["hash"] is None:  # registered unread
+            facts = examine(data)
+            return File(image, path, data, facts.width, facts.height, facts.plain, whites[row["root"]])
+    except BadImage as error:
+        return Failure(path, str(error), image)
+    if content_hash(data) != row["hash"]:
+        return Failure(path, "has changed since it was added: add its folder again", image)
+    return File(image, path, data, row["width"], row["height"], row["plain"], whites[row["root"]])
+
+
+def read_file(path: str) -> bytes:
+    try:
+        if fs.is_remote(path):
+            with fs.reading(path) as stream:
+                check_bytes(stream.size())
+                return bytes(stream.read())
+        with open(path, "rb", buffering=0) as file:
+            check_bytes(os.fstat(file.fileno()).st_size)
+            return file.read()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str, error: OSError) -> Exception:
+    """A server that fails says nothing about the image, so the job stops rather than going on without it."""
+    if fs.is_remote(path) and not isinstance(error, FileNotFoundError):
+        return NslabelsError(f"Can't read {path}: {first_line(error)} Run the same command again to carry on.")
+    return BadImage(f"can't be read: {os.strerror(error.errno or 0)}")

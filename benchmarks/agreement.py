@@ -11,7 +11,8 @@ from PIL import Image
 
 import nslabels
 from benchmarks.common import TEACHERS, empty_folder, link, photos_in
-from nslabels.store.labels import TOP_K, probabilities
+from nslabels.options.shared import TOP_K
+from nslabels.store.labels import probabilities
 from nslabels.store.tables import matrix
 from nslabels.vision.device import pick_device, pick_precision
 

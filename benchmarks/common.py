@@ -46,7 +46,7 @@ def link(files: Iterable[Path], folder: Path, suffix: str = "") -> None:
 def add_digits(seed: int, tail: float = 1) -> None:
     """The demo's digits, as folders and in a store. The pool's largest class is `tail` times its smallest."""
     import nslabels
-    from nslabels.trainer.digits import digits_by_split
+    from nslabels.trainer.demo import digits_by_split
 
     for split, entries in digits_by_split(seed).items():
         for digit in range(10):

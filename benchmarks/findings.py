@@ -12,7 +12,7 @@ from PIL import Image
 
 import nslabels
 from benchmarks.common import add_digits, empty_folder, in_processes, print_table
-from nslabels.trainer.training import Trained
+from nslabels.trainer.train import Trained
 
 _DIGITS: dict[str, Any] = {"hflip": 0.0, "color": False}
 # What the paper found, and the two models that it says should be better and worse.

@@ -1,19 +1,33 @@
 """The command line. A command parses its arguments, calls the function of the same name, and renders the result."""
 
+import gc
 import signal
 import sys
 
-from nslabels.cli.startup import quicken
-from nslabels.errors import NslabelsError, redacted
+from nslabels.errors import NslabelsError, printable, redacted
+
+_SQL_ONLY = ("status", "sql", "query", "drift")
+
+
+class _NoPandas:
+    """An import hook that hides pandas. Arrow imports it if it can, only to ask whether a value is one of its types."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
 
 
 def script() -> None:
-    """`main`, in a process of its own."""
-    quicken("".join(sys.argv[1:2]))
+    """Run `main` in a process of its own, with shorter imports. They are most of what a small command takes."""
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
+    if "".join(sys.argv[1:2]) in _SQL_ONLY:
+        sys.meta_path.insert(0, _NoPandas)
     main()
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and turn an error that the user can fix into one message."""
     from nslabels.cli.commands import app
 
     # Leave by an exception, as on Ctrl-C, so that started ranks and temporary files go too.
@@ -21,9 +35,10 @@ def main() -> None:
     try:
         app(prog_name="nslabels")
     except (NslabelsError, OSError) as error:
-        full = "No space left" in str(error) or "quota exceeded" in str(error)
-        mend = " Free some space, and run the same command again to carry on." * full
-        print(f"Error: {redacted(str(error))}{mend}", file=sys.stderr)
+        message = printable(redacted(str(error)))
+        if "No space left" in message or "quota exceeded" in message:
+            message += " Free some space, and run the same command again to carry on."
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, before)

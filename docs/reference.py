@@ -1,55 +1,64 @@
-"""Prints commands.md, from the commands and their functions."""
+"""Prints commands.md, from the declared options and the functions' results."""
 
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from importlib import import_module
+from typing import Any, get_args
 
 import typer.main
 
 import nslabels
 from nslabels.cli.commands import app
+from nslabels.options.base import COMMANDS, Declaration, declarations
 
 _INTRODUCTION = """\
 # Command reference
 
 `make docs` writes this page. Every command also takes `--store URI` (default: `$NSLABELS_STORE`, else `./nslabels.db`)
-and `--json`, which prints the fields of its function's result as one object. Progress and notices go to stderr."""
+and `--json`, which prints the fields of its function's result as one object. Progress and notices go to stderr.
+`nslabels --version` prints the version."""
 
 
-def _spelling(parameter: Any, hint: Any) -> str:
-    if parameter.param_type_name == "argument":
-        name = parameter.name.upper() + ".." * (parameter.nargs != 1)
+def _spelling(declared: Declaration, parameter: Any) -> str:
+    if declared.positional:
+        name = declared.name.upper() + ".." * bool(declared.item_kind)
         return name if parameter.required else f"[{name}]"
     names = " / ".join([*parameter.opts, *parameter.secondary_opts])
-    choices = [word for kind in (hint, *get_args(hint)) if get_origin(kind) is Literal for word in get_args(kind)]
-    value = parameter.metavar or "|".join(choices) or "VALUE"
-    return names if parameter.is_flag else f"{names} {value}"
+    return names if parameter.is_flag else f"{names} {parameter.metavar or '|'.join(declared.choices) or 'VALUE'}"
 
 
-def _section(name: str, command: Any) -> Iterator[str]:
-    yield f"\n## {name}\n\n{inspect.cleandoc(command.help)}\n"
-    if parameters := [parameter for parameter in command.params if parameter.name not in ("store", "json")]:
-        yield "| Takes | Meaning |\n|---|---|"
-        hints = get_type_hints(command.callback)
-        for parameter in parameters:
-            cells = f"`{_spelling(parameter, hints[parameter.name])}`", parameter.help
-            yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-        yield ""
-    function = getattr(nslabels, name.replace("import", "import_"))
-    returned = inspect.signature(function).return_annotation
-    results = [
+def _result(name: str) -> str:
+    """Describe what a command's function returns. Its annotation is resolved in the module that it imports."""
+    module = next(word for word in getattr(nslabels, name).__wrapped__.__code__.co_names if "." in word)
+    returned = inspect.signature(getattr(import_module(module), name), eval_str=True).return_annotation
+    return "; or ".join(
         ", ".join(f"`{field.name}`" for field in dataclasses.fields(kind))
         if dataclasses.is_dataclass(kind)
         else "a table"
         for kind in get_args(returned) or [returned]
-    ]
-    yield f"`nslabels.{function.__name__}()` gives {'; or '.join(results)}."
+    )
+
+
+def _section(name: str, command: Any) -> Iterator[str]:
+    options = COMMANDS[name]
+    yield f"\n## {name.rstrip('_')}\n\n{inspect.getdoc(options)}\n"
+    parameters = {parameter.name: parameter for parameter in command.params}
+    shown = [each for each in declarations(options) if each.name in parameters and each.name != "store"]
+    for group in sorted({each.option.group: None for each in shown}, key=bool):
+        yield f"| {options.group_titles.get(group or '', group) or 'Takes'} | Meaning | Range |\n|---|---|---|"
+        for each in shown:
+            if each.option.group == group:
+                cells = f"`{_spelling(each, parameters[each.name])}`", each.help, each.option.range
+                yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+        yield ""
+    yield f"`nslabels.{name}()` gives {_result(name)}."
 
 
 def page() -> str:
     commands = typer.main.get_command(app).commands  # type: ignore[attr-defined]
-    return "\n".join([_INTRODUCTION, *(line for name in commands for line in _section(name, commands[name]))])
+    sections = (_section(name, commands[name.rstrip("_")]) for name in COMMANDS)
+    return "\n".join([_INTRODUCTION, *(line for section in sections for line in section)])
 
 
 if __name__ == "__main__":

@@ -1,44 +1,58 @@
 """A pseudo-label store and toolkit for Noisy Student training.
 
-Each command is a function here, with the same name and options. They load on first use, so that a program
-that only reads the store never waits for torch.
+Each command is a function here, with the same name and options. `nslabels.options` declares those. A function checks
+them first, and only then imports the code that does the work, so a program that reads the store never waits for torch.
 """
 
+from __future__ import annotations
+
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nslabels.errors import NslabelsError
+from nslabels.options.base import command, variadic
+from nslabels.options.decisions import CorrectOptions, RetireOptions
+from nslabels.options.evaluation import EvalOptions
+from nslabels.options.exchange import ExportOptions, ImportOptions
+from nslabels.options.images import AddOptions
+from nslabels.options.inference import InferOptions
+from nslabels.options.inspection import DriftOptions, ReportOptions, ShowOptions, SimilarOptions, StatusOptions
+from nslabels.options.maintenance import GcOptions, VerifyOptions
+from nslabels.options.selection import QueryOptions, SqlOptions
+from nslabels.options.training import ConfigOptions, DemoOptions, RunOptions, TrainOptions
 from nslabels.progress import Notice, Progress
 
 if TYPE_CHECKING:
-    from nslabels.exchange.correct import correct
-    from nslabels.exchange.export import export
-    from nslabels.exchange.import_ import import_
-    from nslabels.inspection.drift import drift
-    from nslabels.inspection.report import report
-    from nslabels.inspection.show import show
-    from nslabels.inspection.similar import similar
-    from nslabels.inspection.status import status
-    from nslabels.maintenance.gc import gc
-    from nslabels.maintenance.verify import verify
-    from nslabels.relations.sql import sql
-    from nslabels.selection.query import query
-    from nslabels.sources.add import add
-    from nslabels.sources.retire import retire
-    from nslabels.trainer.digits import demo
-    from nslabels.trainer.rounds.running import run
-    from nslabels.trainer.training import train
-    from nslabels.vision.dataset import ManifestDataset
-    from nslabels.vision.eval import eval
-    from nslabels.vision.infer import infer
+    import pyarrow as pa
 
+    from nslabels.exchange.correct import Corrected
+    from nslabels.exchange.export import Exported
+    from nslabels.exchange.import_ import Imported
+    from nslabels.inspection.config import Config
+    from nslabels.inspection.contact_sheet import Sheet
+    from nslabels.inspection.drift import Drift, Trend
+    from nslabels.inspection.report import Report
+    from nslabels.inspection.status import Status
+    from nslabels.maintenance.gc import Collected
+    from nslabels.maintenance.verify import Verified
+    from nslabels.selection.query import Selection
+    from nslabels.sources.add import Added
+    from nslabels.sources.retire import Retired
+    from nslabels.trainer.demo import Demo
+    from nslabels.trainer.run import Outcome
+    from nslabels.trainer.train import Trained
+    from nslabels.vision.dataset import ManifestDataset
+    from nslabels.vision.eval import Evaluation
+    from nslabels.vision.infer import Inferred
+
+__version__ = "0.4.0.dev0"
 __all__ = [
     "ManifestDataset",
     "Notice",
     "NslabelsError",
     "Progress",
     "add",
+    "config",
     "correct",
     "demo",
     "drift",
@@ -62,36 +76,159 @@ __all__ = [
 # Lance otherwise warns on stderr of every table that it creates.
 os.environ.setdefault("LANCE_LOG", "error")
 
-_HOMES = {
-    "ManifestDataset": "vision.dataset",
-    "add": "sources.adding",
-    "correct": "exchange.correcting",
-    "demo": "trainer.digits",
-    "drift": "inspection.drifting",
-    "eval": "vision.evaluation",
-    "export": "exchange.exporting",
-    "gc": "upkeep.collecting",
-    "import_": "exchange.importing",
-    "infer": "vision.inference",
-    "query": "selection.querying",
-    "report": "inspection.reporting",
-    "retire": "sources.retiring",
-    "run": "trainer.rounds.running",
-    "show": "inspection.showing",
-    "similar": "inspection.neighbours",
-    "sql": "relations.statement",
-    "status": "overview",
-    "train": "trainer.training",
-    "verify": "upkeep.verifying",
-}
+
+@command(AddOptions)
+def add(options: AddOptions) -> Added:
+    from nslabels.sources.add import add
+
+    return add(options)
+
+
+@variadic
+@command(RetireOptions)
+def retire(options: RetireOptions) -> Retired:
+    from nslabels.sources.retire import retire
+
+    return retire(options)
+
+
+@command(DemoOptions)
+def demo(options: DemoOptions) -> Demo:
+    from nslabels.trainer.demo import demo
+
+    return demo(options)
+
+
+@command(RunOptions)
+def run(options: RunOptions) -> Outcome:
+    from nslabels.trainer.run import run
+
+    return run(options)
+
+
+@command(TrainOptions)
+def train(options: TrainOptions) -> Trained:
+    from nslabels.trainer.train import train
+
+    return train(options)
+
+
+@command(ConfigOptions)
+def config(options: ConfigOptions) -> Config:
+    from nslabels.inspection.config import config
+
+    return config(options)
+
+
+@variadic
+@command(EvalOptions)
+def eval(options: EvalOptions) -> Evaluation:
+    from nslabels.vision.eval import eval
+
+    return eval(options)
+
+
+@command(InferOptions)
+def infer(options: InferOptions) -> Inferred:
+    from nslabels.vision.infer import infer
+
+    return infer(options)
+
+
+@command(QueryOptions)
+def query(options: QueryOptions) -> Selection:
+    from nslabels.selection.query import query
+
+    return query(options)
+
+
+@command(ImportOptions)
+def import_(options: ImportOptions) -> Imported:
+    from nslabels.exchange.import_ import import_
+
+    return import_(options)
+
+
+@command(CorrectOptions)
+def correct(options: CorrectOptions) -> Corrected:
+    from nslabels.exchange.correct import correct
+
+    return correct(options)
+
+
+@command(ExportOptions)
+def export(options: ExportOptions) -> Exported:
+    from nslabels.exchange.export import export
+
+    return export(options)
+
+
+@command(SqlOptions)
+def sql(options: SqlOptions) -> pa.Table:
+    from nslabels.relations.sql import sql
+
+    return sql(options)
+
+
+@command(DriftOptions)
+def drift(options: DriftOptions) -> Drift | Trend:
+    from nslabels.inspection.drift import drift
+
+    return drift(options)
+
+
+@command(ShowOptions)
+def show(options: ShowOptions) -> Sheet:
+    from nslabels.inspection.show import show
+
+    return show(options)
+
+
+@command(SimilarOptions)
+def similar(options: SimilarOptions) -> Sheet:
+    from nslabels.inspection.similar import similar
+
+    return similar(options)
+
+
+@command(ReportOptions)
+def report(options: ReportOptions) -> Report:
+    from nslabels.inspection.report import report
+
+    return report(options)
+
+
+@command(StatusOptions)
+def status(options: StatusOptions) -> Status:
+    from nslabels.inspection.status import status
+
+    return status(options)
+
+
+@command(VerifyOptions)
+def verify(options: VerifyOptions) -> Verified:
+    from nslabels.maintenance.verify import verify
+
+    return verify(options)
+
+
+@variadic
+@command(GcOptions)
+def gc(options: GcOptions) -> Collected:
+    from nslabels.maintenance.gc import gc
+
+    return gc(options)
+
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        if name != "ManifestDataset":
             raise AttributeError(f"module 'nslabels' has no attribute {name!r}")
-        return getattr(import_module(f"nslabels.{_HOMES[name]}"), name)
+        from nslabels.vision.dataset import ManifestDataset
+
+        return ManifestDataset
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

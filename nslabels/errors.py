@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterable
 
+_CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
 
 class NslabelsError(Exception):
     """A problem that the user can mend. The message gives the cause and the mend."""
@@ -24,6 +26,11 @@ def listing(names: Iterable[object], most: int = 10) -> str:
 def first_line(error: BaseException) -> str:
     """What a library's error says, without the pages of advice that can follow."""
     return next(iter(redacted(str(error)).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Return text with its control codes spelt out, so that a name can't drive the terminal. Line breaks stay."""
+    return _CONTROL_CODES.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def redacted(text: str) -> str:

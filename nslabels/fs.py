@@ -220,6 +220,3 @@ def _client(bucket: str, endpoint: str | None, region: str | None, process: int)
 
     region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
     return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True)
-
-
-Location = str | os.PathLike[str]

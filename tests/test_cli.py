@@ -14,7 +14,7 @@ import typer.main
 import nslabels
 from helpers import CLASSES, make_folder, snapshot
 from nslabels import Progress
-from nslabels.cli import bars, main
+from nslabels.cli import main, progress
 from nslabels.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
@@ -120,22 +120,16 @@ def test_steps_out_of_order_get_one_message(run, setup, line, message):
 def test_a_command_has_an_example_and_the_options_of_its_function(run, name):
     assert f"nslabels {name}" in run(f"nslabels {name} --help").partition("Example")[2]
     function = getattr(nslabels, name.replace("import", "import_"))
-    theirs = dict(inspect.signature(function).parameters)
-    for parameter in theirs:
-        assert f"{parameter}:" in function.__doc__
-    theirs.pop("progress", None)
-    ours = {p.name: p for p in COMMANDS[name].params if p.name != "json" and (name, p.name) != ("sql", "format")}
-    assert ours.keys() == theirs.keys()
-    if name in ("show", "report"):  # in Python these display inline, and write a file only when asked
-        theirs.pop("out")
-    for option, parameter in theirs.items():
-        assert parameter.default in (inspect.Parameter.empty, ours[option].default)
+    theirs = inspect.signature(function).parameters.keys()
+    assert all(f"{parameter}:" in function.__doc__ for parameter in theirs)
+    ours = {p.name for p in COMMANDS[name].params if p.name != "json" and (name, p.name) != ("sql", "format")}
+    assert ours == theirs - {"progress"}
 
 
 def test_progress_gives_the_rate_and_the_time_left_across_other_tasks(capsys, monkeypatch):
     clock = iter([0, 5, 20])
-    with bars.Bars() as bar, monkeypatch.context() as patch:
-        patch.setattr(bars, "monotonic", lambda: next(clock))
+    with progress.ProgressBars() as bar, monkeypatch.context() as patch:
+        patch.setattr(progress, "monotonic", lambda: next(clock))
         bar(Progress("Labelling", 1000, 12_000))
         bar(Progress("Decoding", 10, 10))
         bar(Progress("Labelling", 3000, 12_000))

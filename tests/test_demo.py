@@ -7,7 +7,7 @@ import nslabels
 from helpers import make_folder, rows
 from nslabels import NslabelsError
 from nslabels.cli import commands, render
-from nslabels.trainer import digits
+from nslabels.trainer import demo as digits
 
 
 def test_the_demo_gains_and_its_suggestions_run(capsys, monkeypatch):

@@ -124,7 +124,7 @@ def test_every_option_that_a_page_names_exists():
         named = re.findall(
             r"(?<![\w-])--[a-z][a-z-]*", re.sub(r"(?s)```mermaid.*?```|torchrun --.*?-m ", "", PAGES[page])
         )
-        assert set(named) <= known | {"--help"}, page
+        assert set(named) <= known | {"--help", "--version"}, page
 
 
 def test_every_link_leads_somewhere():

@@ -68,7 +68,7 @@ def test_a_test_split_can_name_its_group():
     ("options", "message"),
     [
         ({"val_fraction": 0.2}, "add --as labeled"),
-        ({"as_": "labeled", "val_fraction": 20}, "between 0 and 1"),
+        ({"as_": "labeled", "val_fraction": 20}, "above 0 and below 1"),
         ({"as_": "labeled", "group": "site"}, "use it with --val-fraction"),
         ({"as_": "labeled", "val_fraction": 0.2, "group": "site"}, "no metadata column site"),
     ],

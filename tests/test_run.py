@@ -89,8 +89,8 @@ def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
     options = {"student": ["nsnet16", "nsnet32"], "ratio": [1, 3], "steps": 40, "batch_size": 16, "control": False}
     result = nslabels.run(paper=True, **options)
     assert rows("SELECT name, architecture, init, teacher, recipe ->> 'ratio' FROM models WHERE run = 1") == [
-        ("student-1", "nsnet16", "scratch", "teacher", "1"),
-        ("student-2", "nsnet32", "scratch", "student-1", "3"),
+        ("student-1", "nsnet16", "scratch", "teacher", "1.0"),
+        ("student-2", "nsnet32", "scratch", "student-1", "3.0"),
     ]
     assert rows("SELECT iteration, predicate, balance, factors FROM manifests") == [
         (iteration, "conf > 0.3", "130000", None) for iteration in (2, 3)
@@ -309,7 +309,7 @@ def test_a_stopped_run_resumes_with_what_it_had_stored(taught, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rounds": 0}, "--rounds must be above 0"),
+        ({"rounds": 0}, "--rounds must be at least 1"),
         ({"minutes": 1, "steps": 5}, "not both"),
         ({"name": "teacher"}, "never overwritten"),
         ({"student": "resnet81"}, "Unknown model"),

@@ -1,39 +1,34 @@
-"""Each command's result in words: what it wrote, and what to run next."""
+"""Each command's result in words: what it wrote, and what to run next.
 
-from collections.abc import Callable
+A command's renderer is the function of its name, in the module that has the name of its options' module.
+"""
+
+import os
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-from nslabels.cli.formats import print_json
-from nslabels.cli.render import images, labels, learning, looking, upkeep
-from nslabels.cli.render.words import Commands, typed
-
-_RENDERERS: dict[str, Callable[[Any], Commands]] = {
-    "add": images.add,
-    "retire": images.retire,
-    "demo": learning.demo,
-    "run": learning.run,
-    "train": learning.train,
-    "eval": learning.evaluation,
-    "infer": labels.infer,
-    "query": labels.query,
-    "import_": labels.imported,
-    "correct": labels.correct,
-    "export": labels.export,
-    "drift": looking.drift,
-    "show": looking.sheet,
-    "similar": looking.similar,
-    "report": looking.report,
-    "status": upkeep.status,
-    "verify": upkeep.verify,
-    "gc": upkeep.gc,
-}
+from nslabels.cli.output import print_json, shell_line
+from nslabels.options.base import COMMANDS, Location
 
 
-def show(command: str, result: Any, *, as_json: bool, store: str | None) -> None:
+def show(command: str, result: Any, *, as_json: bool, store: Location | None) -> None:
+    """Print a command's result, followed by the commands that its renderer suggests."""
     if as_json:
         print_json({name: value for name, value in vars(result).items() if name != "html"})
         return
-    following = _RENDERERS[command](result)
-    lines = [typed(["nslabels", *words, *(["--store", store] if store else [])]) for words in following]
+    following = getattr(_module(command), command)(result)
+    store_flag = ["--store", os.fspath(store)] if store else []
+    lines = [shell_line(["nslabels", *words, *store_flag]) for words in following]
     if lines:
         print(f"Next: {lines[0]}" if len(lines) == 1 else "\n  ".join(["Next:", *lines]))
+
+
+def own_printer(command: str) -> Any:
+    """Return `print_COMMAND` for a command that prints as it works, and otherwise None."""
+    return getattr(_module(command), f"print_{command}", None)
+
+
+def _module(command: str) -> ModuleType:
+    group = COMMANDS[command].__module__.rpartition(".")[2]
+    return import_module(f"{__name__}.{group}")

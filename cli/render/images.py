@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import nslabels
-from nslabels.cli.render.upkeep import next_step
-from nslabels.cli.render.words import QUERY, Commands, near
+from nslabels.cli.output import Commands, short_path
+from nslabels.cli.render.inspection import next_step
 from nslabels.errors import listing
 
 if TYPE_CHECKING:
     from nslabels.sources.add import Added
-    from nslabels.sources.retire import Retired
 
 
 def add(result: Added) -> Commands:
-    parts = [f"Added {result.added:,} images to {near(result.store)} as {result.split}."]
+    parts = [f"Added {result.added:,} images to {short_path(result.store)} as {result.split}."]
     if result.held_out:
         parts.append(f"Held {result.held_out:,} out as val.")
     if result.known:
@@ -30,8 +29,3 @@ def add(result: Added) -> Commands:
     scorable = status.promoted and result.split in ("val", "test")
     following = ["eval", "--split", result.split] if scorable else next_step(status)
     return [["sql", "FROM failures"]] * bool(result.failed) + [following]
-
-
-def retire(result: Retired) -> Commands:
-    print(f"{'Would retire' if result.dry_run else 'Retired'} {result.retired:,} pool images.")
-    return [] if result.dry_run else [QUERY]

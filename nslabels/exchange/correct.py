@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +9,10 @@ import pyarrow.compute as pc
 
 from nslabels.errors import listing, require
 from nslabels.exchange.matching import Matcher
-from nslabels.fs import Location
 from nslabels.io import cells, paths
 from nslabels.io.cells import class_name
 from nslabels.io.table_reader import Sheet
+from nslabels.options.decisions import CorrectOptions
 from nslabels.relations import catalog
 from nslabels.relations.views import Views
 from nslabels.sources.entries import LABEL_NAMES
@@ -40,20 +39,10 @@ class Corrected:
     unchanged: int  # rows that are blank, or say what is recorded already
 
 
-def correct(file: Location | Any, *, root: Location | None = None, store: Location | None = None) -> Corrected:
-    """Record people's labels and rejections. They hold for every later manifest, and for each copy of the image.
-
-    A pool image gets its label with full confidence; a labelled, val or test image gets a new true label. A rejected
-    image is neither trained nor evaluated on. A later correction replaces an earlier one.
-
-    Args:
-        file: CSV, TSV, JSON Lines or Parquet with `path`, and `label` or `reject` or both. A row with no label and
-            `reject` false takes a correction back. An Arrow, pandas or Polars table will do too.
-        root: The folder that relative paths start from. Default: whichever fits the store's images.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-    """
-    opened = Store.open(store)
-    sheet, images = Sheet(file, paths.COLUMN_NAMES), Images(opened)
+def correct(options: CorrectOptions) -> Corrected:
+    """Record people's labels and rejections. They hold for every later manifest, and for each copy of the image."""
+    opened = Store.open(options.store)
+    sheet, images = Sheet(options.file, paths.COLUMN_NAMES), Images(opened)
     label = sheet.choose(None, LABEL_NAMES, "a rename")
     reject = sheet.choose(None, ("reject", "rejected"), "a rename")
     require(label or reject, f"{sheet.path} needs a column `label` or `reject`. It has: {listing(sheet.columns)}.")
@@ -73,7 +62,7 @@ def correct(file: Location | Any, *, root: Location | None = None, store: Locati
 
     with connect() as db:
         Views(db, images)
-        matcher, new_labels = Matcher(db, images, sheet, root), pa.array(labels, pa.string())
+        matcher, new_labels = Matcher(db, images, sheet, options.root), pa.array(labels, pa.string())
         acts = pc.or_(new_labels.is_valid(), answers.is_valid())
         matcher.add(rows, {"new_label": new_labels, "reject": rejects, "acts": acts})
         if matcher.match():

@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 from nslabels.errors import listing, require
 from nslabels.exchange.matching import Matcher
-from nslabels.fs import Location
 from nslabels.io import cells, paths
 from nslabels.io.cells import CONTROL, class_name
 from nslabels.io.table_reader import Sheet, read_classes
 from nslabels.limits import check_classes
-from nslabels.progress import Callback, Reporter
+from nslabels.options.exchange import ImportOptions
+from nslabels.progress import Reporter
 from nslabels.relations.views import Views
 from nslabels.sources.entries import LABEL_NAMES
 from nslabels.sources.lazy import add_unread
 from nslabels.store import Store, tables
 from nslabels.store.connection import Connection, connect
 from nslabels.store.images import TO_LABEL, Images
-from nslabels.store.labels import TOP_K, LabelWriter, SoftLabels, class_index_map, plan_iteration, rest_share
+from nslabels.store.labels import LabelWriter, SoftLabels, class_index_map, plan_iteration, rest_share
 
 # Beside one of these, `label` is the truth.
 _PREDICTED = ("prediction", "predicted_label", "predicted_class", "predicted", "pred_label", "pred")
@@ -40,66 +40,54 @@ class Imported:
     notes: list[str]
 
 
-def import_(
-    file: Location | Any,
-    *,
-    classes: Location | None = None,
-    add_missing: bool = False,
-    teacher: str | None = None,
-    top_k: int = TOP_K,
-    root: Location | None = None,
-    store: Location | None = None,
-    progress: Callback | None = None,
-) -> Imported:
-    """Store any model's predictions as the next iteration. The whole file is checked before anything is written.
-
-    Args:
-        file: Parquet, CSV or JSON Lines, with `path` and either `probs` or `label` and `conf`. An Arrow, pandas or
-            Polars table will do too.
-        classes: A file of class names, one on each line, in the order of `probs`. For `label` and `conf` the default
-            is the labelled images' classes, else the labels that occur.
-        add_missing: Add unknown paths to the pool, without reading them until their pixels are needed.
-        teacher: What to call the model. Default: the file's name.
-        top_k: How many classes' probabilities to keep for each image.
-        root: The folder that relative paths start from. Default: whichever fits the store's images.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    require(top_k > 0, "--top-k must be 1 or more.")
-    opened, reporter = Store(store) if add_missing else Store.open(store), Reporter(progress)
-    sheet, images = Sheet(file, paths.COLUMN_NAMES), Images(opened)
+def import_(options: ImportOptions) -> Imported:
+    """Store any model's predictions as the next iteration. The whole file is checked before anything is written."""
+    top_k = options.top_k
+    opened, reporter = (
+        Store(options.store) if options.add_missing else Store.open(options.store),
+        Reporter(options.progress),
+    )
+    sheet, images = Sheet(options.file, paths.COLUMN_NAMES), Images(opened)
     probs = sheet.choose(None, ("probs", "probabilities"), "a rename")
     label = sheet.choose(None, _PREDICTED, "a rename") or sheet.choose(None, LABEL_NAMES, "a rename")
     conf = sheet.choose(None, ("conf", "confidence", "score", "probability"), "a rename")
-    if probs and (classes is not None or not (label and conf)):
-        require(classes, f"{sheet.path} has {probs}: name their classes, one on each line, with --classes FILE.")
+    if probs and (options.classes is not None or not (label and conf)):
+        require(
+            options.classes, f"{sheet.path} has {probs}: name their classes, one on each line, with --classes FILE."
+        )
         columns = [probs]
     else:
         require(label and conf, f"{sheet.path} needs `probs`, or `label` and `conf`. It has: {listing(sheet.columns)}.")
         columns, top_k = [str(label), str(conf)], 1
-    names = read_classes(classes) if classes else sorted(images.class_counts()) or _labels_in(sheet, columns[0])
-    images.require_classes(names, f"The file {classes}", "Use the labelled images' class names, or another --store.")
+    names = (
+        read_classes(options.classes)
+        if options.classes
+        else sorted(images.class_counts()) or _labels_in(sheet, columns[0])
+    )
+    images.require_classes(
+        names, f"The file {options.classes}", "Use the labelled images' class names, or another --store."
+    )
     top_k = min(top_k, len(names))
 
     with connect() as db:
         Views(db, images)
-        matcher, count = Matcher(db, images, sheet, root), 0
+        matcher, count = Matcher(db, images, sheet, options.root), 0
         for rows in sheet.batches([sheet.key, *columns], len(names) if len(columns) == 1 else 4):
             if len(columns) == 1:
                 values = from_probs(sheet, rows, columns[0], len(names), top_k)
             else:
-                values = from_labels(sheet, rows, columns[0], columns[1], names, bool(classes))
+                values = from_labels(sheet, rows, columns[0], columns[1], names, bool(options.classes))
             matcher.add(rows, values)
             count += len(rows)
             reporter.advance("Checking", count, None)
         unknown = matcher.match()
-        _check(db, matcher, unknown, add_missing)
+        _check(db, matcher, unknown, options.add_missing)
         db.execute(f"CREATE TABLE known AS SELECT id, line FROM matched WHERE {TO_LABEL}")
         if unknown:
             db.execute("CREATE TABLE missing AS SELECT line, path FROM matched WHERE id IS NULL ORDER BY line")
             first_id = add_unread(opened, db.sql("SELECT path FROM missing").to_arrow_table()["path"], reporter)
             db.execute(f"INSERT INTO known SELECT {first_id} + rowid, line FROM missing; DROP TABLE missing")
-        planned = plan_iteration(Images(opened), names, teacher=teacher or sheet.path.name, top_k=top_k)
+        planned = plan_iteration(Images(opened), names, teacher=options.teacher or sheet.path.name, top_k=top_k)
         writer = LabelWriter(opened, planned, names)
         _write(db, writer, top_k)
     require(not writer.empty, f"No row of {sheet.path} is for a pool or val image, so there is nothing to import.")

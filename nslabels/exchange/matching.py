@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from nslabels.errors import listing, require
-from nslabels.fs import Location
 from nslabels.io import paths
 from nslabels.io.table_reader import LINE, Sheet
+from nslabels.options.base import Location
 from nslabels.store.connection import Connection
 from nslabels.store.images import Images, prefixes
 
@@ -25,7 +25,7 @@ class Matcher:
         """Take a batch of the sheet, with further columns of `values`."""
         written, first = self._sheet.required_text(rows, self._sheet.key), self._base is None
         if self._base is None:
-            self._base = paths.base_in_store(self._db, self._images, written, self._sheet.path, self._root)
+            self._base = base_in_store(self._db, self._images, written, self._sheet.path, self._root)
         columns = {"line": rows[LINE], "written": written, "path": paths.absolute(written, self._base)}
         self._db.register("_batch", pa.table(columns | values))
         self._db.execute("CREATE TABLE given AS FROM _batch" if first else "INSERT INTO given FROM _batch")

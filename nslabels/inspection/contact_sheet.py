@@ -8,7 +8,6 @@ from pathlib import Path
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
-from nslabels.errors import require
 from nslabels.inspection import gallery
 from nslabels.inspection.gallery import Tile, make_tiles
 from nslabels.notebook import framed
@@ -17,7 +16,6 @@ from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 
 SUFFIXES = (".html", ".png")
-MAX_IMAGES = 2000
 _SIDE, _GAP, _LINE = 144, 8, 15
 
 
@@ -32,10 +30,6 @@ class Sheet:
 
     def _repr_html_(self) -> str:
         return framed(self.html)
-
-
-def check_limit(limit: int) -> None:
-    require(0 < limit <= MAX_IMAGES, f"--limit must be from 1 to {MAX_IMAGES:,}, not {limit}.")
 
 
 def make_sheet(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from nslabels.errors import NslabelsError, require
-from nslabels.fs import Location
+from nslabels.errors import NslabelsError
 from nslabels.notebook import NotebookDisplay
+from nslabels.options.inspection import DriftOptions
 from nslabels.relations.drift import Variation, define_drift
 from nslabels.relations.views import Views
 from nslabels.store import Store, tables
@@ -54,28 +54,19 @@ class Trend(NotebookDisplay):
     restless: pa.Table
 
 
-def drift(a: int | None = None, b: int | None = None, *, store: Location | None = None) -> Drift | Trend:
-    """Compare two iterations or, with no arguments, follow the trend over all.
-
-    True labels are those of val, of corrections, and of pool images whose source named one of the classes.
-
-    Args:
-        a: The earlier iteration.
-        b: The later one. Default: the newest.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-    """
-    opened = Store.open(store)
-    require(a is not None or b is None, "Give the earlier iteration too.")
-    newest = opened.iteration(b)
+def drift(options: DriftOptions) -> Drift | Trend:
+    """Compare two iterations or, with no arguments, follow the trend over all."""
+    opened = Store.open(options.store)
+    newest = opened.iteration(options.b)
     with connect() as db, ThreadPoolExecutor(1) as beside:
         views = Views(db, Images(opened))
         define_truth(views)
-        if a is None:
+        if options.a is None:
             return trend(views)
         # DuckDB joins by position on one core, which leaves room for this.
-        variation = beside.submit(_mean_variation, opened, opened.iteration(a), newest)
-        if (result := between(views, opened.iteration(a), newest)) is None:
-            raise NslabelsError(f"Iterations {a} and {newest.number} have no image in common.")
+        variation = beside.submit(_mean_variation, opened, opened.iteration(options.a), newest)
+        if (result := between(views, opened.iteration(options.a), newest)) is None:
+            raise NslabelsError(f"Iterations {options.a} and {newest.number} have no image in common.")
         tv, tv_images = variation.result()
         return replace(result, tv=tv, tv_images=tv_images)
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 from PIL import Image
 
 from nslabels.errors import require
-from nslabels.fs import Location
 from nslabels.io import cells, decode
 from nslabels.limits import BadImage
+from nslabels.options.base import Location
 from nslabels.progress import Reporter
 from nslabels.relations import catalog
 from nslabels.store import Store, tables

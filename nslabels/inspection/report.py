@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nslabels.fs import Location
 from nslabels.inspection import charts, drift, gallery, report_data, robustness
 from nslabels.inspection.gallery import make_tiles
 from nslabels.inspection.status import status
 from nslabels.notebook import framed
-from nslabels.progress import Callback, Reporter
+from nslabels.options.inspection import ReportOptions, StatusOptions
+from nslabels.progress import Reporter
 from nslabels.relations import catalog
 from nslabels.relations.views import Views
 from nslabels.stats import calibration_error
@@ -34,15 +34,9 @@ class Report:
         return framed(self.html)
 
 
-def report(*, out: Location | None = None, store: Location | None = None, progress: Callback | None = None) -> Report:
-    """Make a page that needs no network: the verdict, charts, a gallery for each class, failures and lineage.
-
-    Args:
-        out: An .html file to write.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    opened, destination = Store.open(store), gallery.check_destination(out, (".html",))
+def report(options: ReportOptions) -> Report:
+    """Make a page that needs no network: the verdict, charts, a gallery for each class, failures and lineage."""
+    opened, destination = Store.open(options.store), gallery.check_destination(options.out, (".html",))
     newest, images = opened.iteration(), Images(opened)
     manifest = next(reversed(opened.kept_manifests()), None)
     with connect() as db:
@@ -55,7 +49,7 @@ def report(*, out: Location | None = None, store: Location | None = None, progre
         groups, without_gallery = report_data.galleries(views, newest, manifest.number if manifest else None)
 
     ids = np.unique(np.array([image for group in groups for strip in group.strips for image in strip.ids], np.int64))
-    tiles = make_tiles(images, ids, newest, 224 if len(ids) <= 1000 else 128, Reporter(progress))
+    tiles = make_tiles(images, ids, newest, 224 if len(ids) <= 1000 else 128, Reporter(options.progress))
     verdict = report_data.verdict(images)
     html = gallery.render(
         "report.html",
@@ -64,7 +58,7 @@ def report(*, out: Location | None = None, store: Location | None = None, progre
         groups,
         title="Label report",
         made=datetime.now(UTC),
-        status=status(store=store),
+        status=status(StatusOptions(store=options.store)),
         newest=newest,
         verdict=verdict,
         robustness=robustness.grids(catalog.robustness(opened)),

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from nslabels.inspection.gallery import Group, Strip
+from nslabels.options.images import Split
 from nslabels.relations.views import Views
 from nslabels.stats import Comparison, compare, overall, wilson_interval
 from nslabels.store import lineage, predictions
-from nslabels.store.images import Images, Split
+from nslabels.store.images import Images
 from nslabels.store.records import Iteration, Model, Run
 
 BINS = 20

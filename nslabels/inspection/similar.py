@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
-from nslabels.fs import Location
 from nslabels.inspection import contact_sheet, gallery
-from nslabels.progress import Callback, Reporter
+from nslabels.options.inspection import SimilarOptions
+from nslabels.progress import Reporter
 from nslabels.relations.views import Views
 from nslabels.store import Store, embeddings, tables
 from nslabels.store.connection import connect
@@ -21,33 +21,15 @@ from nslabels.store.records import Iteration
 _PROBES, _REFINE = 32, 4  # partitions searched, and how many times more matches are ranked again exactly
 
 
-def similar(
-    image: Location | int,
-    *,
-    limit: int = 20,
-    iteration: int | None = None,
-    out: Location | None = None,
-    store: Location | None = None,
-    progress: Callback | None = None,
-) -> contact_sheet.Sheet:
-    """Find an image's nearest neighbours in every split, by cosine distance. It needs `infer --embeddings`.
-
-    Args:
-        image: An id, a path in the store, or any other image file, which the teacher then looks at.
-        limit: How many to find.
-        iteration: Whose embeddings to search. Default: the newest that has them.
-        out: An .html or .png contact sheet to write.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
+def similar(options: SimilarOptions) -> contact_sheet.Sheet:
+    """Find an image's nearest neighbours in every split, by cosine distance. It needs `infer --embeddings`."""
     import lancedb  # slow to import
 
-    contact_sheet.check_limit(limit)
-    opened, destination = Store.open(store), gallery.check_destination(out, contact_sheet.SUFFIXES)
+    opened, destination = Store.open(options.store), gallery.check_destination(options.out, contact_sheet.SUFFIXES)
     having = [other for other in opened.complete_iterations() if other.embeddings]
-    source = having[-1] if having and iteration is None else opened.iteration(iteration)
+    source = having[-1] if having and options.iteration is None else opened.iteration(options.iteration)
     require(source.embeddings, f"Iteration {source.number} has no embeddings. Run `nslabels infer --embeddings`.")
-    images, name = Images(opened), str(image) if isinstance(image, int) else os.fspath(image)
+    images, name = Images(opened), str(options.image) if isinstance(options.image, int) else os.fspath(options.image)
     database = lancedb.connect(opened.path, storage_options=fs.lance_options(opened.path))
     table: Any = database.open_table(embeddings.table_name(source))
     own, vector = _vector(images, source, table.to_lance(), name)
@@ -56,7 +38,7 @@ def similar(
     unwanted = [*images.ids(f"split = '{GONE}'").tolist(), *own]
     if unwanted:
         search = search.where(f"id NOT IN ({', '.join(map(str, unwanted))})", prefilter=True)
-    found = search.select(["id", "_distance"]).limit(limit).to_arrow()
+    found = search.select(["id", "_distance"]).limit(options.limit).to_arrow()
     ids, distances = found["id"].to_numpy(), found["_distance"].to_numpy().clip(0)
     labels = tables.ById(open_labels(opened, source)).take(ids, ["label_id", "conf"])
     details = images.by_id.take(ids, ["split", "true_label"])
@@ -74,7 +56,7 @@ def similar(
     badges = [f"distance {value:.3f}" for value in distances]
     title = f"Nearest to {name}"
     return contact_sheet.make_sheet(
-        images, source, rows, badges, title, table.count_rows(), destination, Reporter(progress)
+        images, source, rows, badges, title, table.count_rows(), destination, Reporter(options.progress)
     )
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.fs import Location
 from nslabels.notebook import NotebookDisplay
+from nslabels.options.inspection import StatusOptions
 from nslabels.relations import catalog
 from nslabels.store import Store, failures
 from nslabels.store.images import RETIRED, SPLITS, Images
@@ -32,13 +32,9 @@ class Status(NotebookDisplay):
     promoted: str | None  # the model that commands use by default
 
 
-def status(*, store: Location | None = None) -> Status:
-    """Count the store's images, and list its iterations, manifests and models with their lineage.
-
-    Args:
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-    """
-    opened = Store.open(store)
+def status(options: StatusOptions) -> Status:
+    """Count the store's images, and list its iterations, manifests and models with their lineage."""
+    opened = Store.open(options.store)
     images, promoted = Images(opened), opened.promoted_model()
     others = images.unselectable
     counts: dict[str, int] = {split: _count(others["split"], split) for split in SPLITS}

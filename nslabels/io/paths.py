@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from nslabels import fs
 from nslabels.errors import require
-from nslabels.fs import Location
+from nslabels.options.base import Location
 from nslabels.threads import map_ahead
 
 COLUMN_NAMES = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image", "img")

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from nslabels.errors import NslabelsError, first_line, listing, require
-from nslabels.fs import Location
 from nslabels.io import cells
 from nslabels.io.cells import class_name
 from nslabels.limits import check_classes
+from nslabels.options.base import Location
 
 LINE = " line"  # no header can be this, since they are stripped
 PARQUET = (".parquet", ".pq")

@@ -13,14 +13,13 @@ import pyarrow as pa
 
 from nslabels import fs
 from nslabels.errors import listing, require
-from nslabels.fs import Location
 from nslabels.notebook import NotebookDisplay
+from nslabels.options.maintenance import GcOptions
 from nslabels.store import Store, embeddings, model_files, tables
 from nslabels.store.crops import PREFIX
 from nslabels.store.images import Images
 from nslabels.store.records import Claim, Iteration, Manifest, Model, Record, Run
 
-IDLE_MINUTES = 15.0
 _OURS = re.compile(r"(catalog|images|failures|(labels|embeddings)_\d+|(manifest|blobs|answers|crops)_\w+)\.lance")
 
 
@@ -39,40 +38,26 @@ class _Item:
     remove: Callable[[], object]
 
 
-def gc(
-    *iterations: int,
-    manifests: bool = False,
-    crops: bool = False,
-    idle: float = IDLE_MINUTES,
-    yes: bool = False,
-    store: Location | None = None,
-) -> Collected:
-    """Reclaim space. Without `yes`, only say what would go. No model or image is ever removed.
-
-    Args:
-        iterations: Complete iterations to remove too. One that a manifest needs is kept.
-        manifests: Give up those iterations' manifests with them, which can then not be trained on again.
-        crops: Also remove what `keep_crops` has stored. A job that is reading them will fail, and can be resumed.
-        idle: Spare unfinished work that has changed in this many minutes, since it may still be running.
-        yes: Really remove it.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-    """
-    require(idle >= 0, "--idle must be at least 0.")
-    require(iterations or not manifests, "--manifests goes with the numbers of the iterations to remove.")
-    survey = _Survey(Store.open(store), idle)
-    items = [*survey.named(iterations, manifests), *(survey.crops() if crops else ())]
+def gc(options: GcOptions) -> Collected:
+    """Reclaim space. Without `yes`, only say what would go. No model or image is ever removed."""
+    require(
+        options.iterations or not options.manifests, "--manifests goes with the numbers of the iterations to remove."
+    )
+    survey = _Survey(Store.open(options.store), options.idle)
+    items = [*survey.named(options.iterations, options.manifests), *(survey.crops() if options.crops else ())]
     items += [*survey.unfinished(), *survey.leftovers(), *survey.old_versions()]
-    if yes and items:
+    if options.yes and items:
         survey.store.upgrade()
         for item in items:
             item.remove()
     if survey.recent:
         survey.kept.append(
-            f"{listing(survey.recent)}: changed in the last {idle:g} minutes, and so maybe in use. --idle 0 takes them."
+            f"{listing(survey.recent)}: changed in the last {options.idle:g} minutes, "
+            "and so maybe in use. --idle 0 takes them."
         )
     rows = [{"what": item.what, "bytes": item.bytes} for item in items]
     table = pa.Table.from_pylist(rows, pa.schema({"what": pa.string(), "bytes": pa.int64()}))
-    return Collected(removed=yes, items=table, bytes=sum(item.bytes for item in items), kept=survey.kept)
+    return Collected(removed=options.yes, items=table, bytes=sum(item.bytes for item in items), kept=survey.kept)
 
 
 class _Survey:

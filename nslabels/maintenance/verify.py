@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from nslabels import fs
 from nslabels.errors import first_line, listing
-from nslabels.fs import Location
 from nslabels.notebook import NotebookDisplay
-from nslabels.progress import Callback, Reporter
+from nslabels.options.maintenance import VerifyOptions
+from nslabels.progress import Reporter
 from nslabels.store import Store, crops, embeddings, labels, location_of, manifests, model_files, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, Images
@@ -31,20 +31,14 @@ class Verified(NotebookDisplay):
     notes: list[str]
 
 
-def verify(*, images: bool = False, store: Location | None = None, progress: Callback | None = None) -> Verified:
-    """Check the digests of every table, manifest and model. Damage is returned, not raised, and nothing is changed.
-
-    Args:
-        images: Also read every image, and check its hash.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    audit = _Audit(Reporter(progress))
+def verify(options: VerifyOptions) -> Verified:
+    """Check the digests of every table, manifest and model. Damage is returned, not raised, and nothing is changed."""
+    audit = _Audit(Reporter(options.progress))
     # The catalogue says what else there should be, so it is trusted only once it has been checked.
-    catalog = f"{location_of(store)}/catalog.lance"
+    catalog = f"{location_of(options.store)}/catalog.lance"
     audit.check("catalog", lambda: audit.table(catalog, None) if tables.find(catalog) else iter(()))
     if not audit.problems:
-        audit.everything(Store.open(store), images)
+        audit.everything(Store.open(options.store), options.images)
     if audit.unrecorded:
         audit.reporter.note(
             f"{audit.unrecorded:,} files have no digest, being from format 1 or from another program. They were read "

@@ -9,7 +9,8 @@ import duckdb
 import pyarrow as pa
 
 from nslabels.errors import NslabelsError, require
-from nslabels.fs import Location
+from nslabels.options.base import Location
+from nslabels.options.selection import DEFAULT_MANIFEST, SqlOptions
 from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
 from nslabels.relations.views import Views
@@ -32,16 +33,9 @@ RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *
 _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
 
 
-def sql(query: str, *, manifest: Location | None = None, store: Location | None = None) -> pa.Table:
-    """Run one read-only statement and return its rows.
-
-    Args:
-        query: DuckDB SQL over `images`, `labels`, `latest`, `drift(a, b)`, `manifest`, `classes`, `iterations`,
-            `models`, `manifests`, `runs`, `metrics`, `robustness`, `corrections` and `failures`.
-        manifest: What the `manifest` relation shows. Default: `./manifest.lance`, else the newest in the store.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-    """
-    with statement(Store.open(store), query, manifest) as relation:
+def sql(options: SqlOptions) -> pa.Table:
+    """Run one read-only statement and return its rows."""
+    with statement(Store.open(options.store), options.query, options.manifest) as relation:
         return relation.to_arrow_table()
 
 
@@ -77,10 +71,10 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
 def _manifest_rows(views: Views, location: Location | None) -> str:
     store, stored = views.store, views.store.kept_manifests()
     try:
-        if location is None and stored and not Path(manifests.DEFAULT_PATH).exists():
+        if location is None and stored and not Path(DEFAULT_MANIFEST).exists():
             chosen = stored[-1]
         else:
-            chosen = manifests.identify(store, location or manifests.DEFAULT_PATH)
+            chosen = manifests.identify(store, location or DEFAULT_MANIFEST)
     except NslabelsError as error:
         # `manifest` is a column too, so fail only if the relation is read.
         columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"

@@ -1,7 +1,5 @@
 """Estimating which share of the pool each class really has, and aligning a teacher's labels to such shares."""
 
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +8,6 @@ from nslabels.store.images import Images
 from nslabels.store.labels import on_val, open_labels
 from nslabels.store.records import Iteration
 
-Prior = Literal["auto", "labeled", "equal"]
 Shares = NDArray[np.float64]
 
 # Each class counts as this many more val images that the teacher got right, so a small val split corrects little.

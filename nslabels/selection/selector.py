@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from nslabels.errors import require
+from nslabels.options.selection import Prior
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import check_number, check_predicate
 from nslabels.relations.sql import explained
@@ -32,11 +33,9 @@ class Selector:
         self.pool = define_pool(views, iteration, foreign, reporter)
         self.relation = self.unfiltered = "pool"
         self.factors: list[float] | None = None
-        self._align: priors.Prior | None = None
+        self._align: Prior | None = None
 
-    def filter(
-        self, predicate: str | None, weight: str | None, align: priors.Prior | None, *, adaptive: bool
-    ) -> Candidates:
+    def filter(self, predicate: str | None, weight: str | None, align: Prior | None, *, adaptive: bool) -> Candidates:
         views, iteration, pool, self._align = self._views, self._iteration, self.pool, align
         if align:
             require(iteration.top_k > 1, f"Iteration {iteration.number} has only top classes, so it can't be aligned.")

@@ -4,14 +4,13 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from nslabels.errors import listing, require
-from nslabels.fs import Location
 from nslabels.io.table_reader import read_classes
-from nslabels.progress import Callback, Reporter
+from nslabels.options.images import AddOptions, Split
+from nslabels.progress import Reporter
 from nslabels.sources import holdout
 from nslabels.sources.detect import open_source
 from nslabels.sources.entries import ReadOptions, Source
@@ -19,7 +18,7 @@ from nslabels.sources.metadata import Columns
 from nslabels.sources.sync import SourceSync
 from nslabels.store import Store, failures, tables
 from nslabels.store.connection import connect
-from nslabels.store.images import SCHEMA, SPLITS, WITH_LABELS, Images, Split
+from nslabels.store.images import SCHEMA, WITH_LABELS, Images
 from nslabels.store.records import Grouping
 
 _NOTES = {
@@ -67,70 +66,26 @@ class Added:
     notes: list[str]
 
 
-def add(
-    source: Location | Any,
-    *,
-    as_: Split | None = None,
-    val_fraction: float | None = None,
-    group: str | None = None,
-    split: str | None = None,
-    config: str | None = None,
-    streaming: bool = False,
-    image_column: str | None = None,
-    label_column: str | None = None,
-    classes: Location | None = None,
-    root: Location | None = None,
-    skip_missing: bool = False,
-    store: Location | None = None,
-    progress: Callback | None = None,
-) -> Added:
-    """Register images. Only what is new is added.
-
-    Args:
-        source: A folder, here or on S3 (with one sub-folder for each class, if labelled); a CSV, TSV, JSON Lines or
-            Parquet list of paths; a zip or tar file, or a folder of them; or a Hugging Face dataset: saved, as
-            Parquet, by its name on the hub, or the object itself.
-        as_: What the images are for. New images join the pool by default; known ones move only if this is given.
-        val_fraction: The share of each class of a labelled source to hold out as val.
-        group: A metadata column, such as `site`. Its values are held out whole, and from then on no image that
-            shares a held-out one is trained on.
-        split: Which split to read: of a dataset (a hub name needs it), of a list's `split` column, or of an archive.
-        config: Which configuration of a dataset to read.
-        streaming: Read a hub dataset as it arrives, without a copy in the library's cache.
-        image_column: The column of images or paths, if there are several or it has an unusual name.
-        label_column: The same for labels.
-        classes: A file of class names, one on each line, for a source whose labels are numbers from 0.
-        root: The folder that a list's relative paths start from. Default: the list's own.
-        skip_missing: Record a list's missing files as failures, instead of refusing the list.
-        store: The store's folder, which is made if need be. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    require(as_ in (None, *SPLITS), f"--as must be one of {listing(SPLITS)}, not {as_}.")
-    if val_fraction is not None:
-        require(0 < val_fraction < 1, f"--val-fraction must be between 0 and 1, not {val_fraction}.")
-        require(as_ == "labeled", "--val-fraction holds out part of a labelled source: add --as labeled.")
+def add(options: AddOptions) -> Added:
+    """Register images. Only what is new is added."""
+    target = Store(options.store)
     require(
-        group is None or val_fraction or as_ in ("val", "test"),
-        "--group says what to hold out whole: use it with --val-fraction, --as val or --as test.",
-    )
-    target = Store(store)
-    require(
-        not (as_ in WITH_LABELS and target.exists and target.header.demo),
+        not (options.as_ in WITH_LABELS and target.exists and target.header.demo),
         f"{target.path} holds the demo's digits. Delete it, or name another store with --store.",
     )
     reading = ReadOptions(
-        needs_labels=as_ in WITH_LABELS,
-        split=split,
-        config=config,
-        streaming=streaming,
-        image_column=image_column,
-        label_column=label_column,
-        classes=None if classes is None else read_classes(classes),
-        root=None if root is None else os.fspath(root),
-        skip_missing=skip_missing,
+        needs_labels=options.as_ in WITH_LABELS,
+        split=options.split,
+        config=options.config,
+        streaming=options.streaming,
+        image_column=options.image_column,
+        label_column=options.label_column,
+        classes=None if options.classes is None else read_classes(options.classes),
+        root=None if options.root is None else os.fspath(options.root),
+        skip_missing=options.skip_missing,
     )
-    found = open_source(source, reading, Path(target.path))
-    return register(target, found, as_, Reporter(progress), val_fraction, group)
+    found = open_source(options.source, reading, Path(target.path))
+    return register(target, found, options.as_, Reporter(options.progress), options.val_fraction, options.group)
 
 
 def register(

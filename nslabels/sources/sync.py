@@ -13,6 +13,7 @@ import pyarrow as pa
 from nslabels import fs
 from nslabels.io.decode import Facts, content_hash, examine
 from nslabels.limits import BadImage, check_bytes
+from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.metadata import Columns
@@ -20,7 +21,7 @@ from nslabels.sources.roots import raise_white, settle_root
 from nslabels.store import Store, failures, tables
 from nslabels.store.connection import connect, define
 from nslabels.store.failures import Failure
-from nslabels.store.images import GONE, WITH_LABELS, Images, Split, prefix, prefixes
+from nslabels.store.images import GONE, WITH_LABELS, Images, prefix, prefixes
 from nslabels.store.reader import BLOBS, read_file, unreadable
 from nslabels.store.records import Root
 from nslabels.store.revision import conform, edit, revise

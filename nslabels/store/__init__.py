@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, listing, require
-from nslabels.fs import Location
+from nslabels.options.base import Location
 from nslabels.store.catalog import Catalog
 from nslabels.store.records import ClassList, Header, Iteration, Manifest, Model
 

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from functools import cached_property
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from nslabels import fs
 from nslabels.errors import listing, require
+from nslabels.options.images import Split
 from nslabels.store import Store, tables
 from nslabels.store.records import Root
 
-Split = Literal["labeled", "unlabeled", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 WITH_LABELS = ("labeled", "val", "test")
 # Two more values of `split`.

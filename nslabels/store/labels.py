@@ -31,7 +31,6 @@ SCHEMA = pa.schema(
         "flips": pa.int32(),
     }
 )
-TOP_K = 16
 # A commit is due at whichever comes first: the first bounds what a kill can lose, the second bounds memory.
 COMMIT_SECONDS = 30.0
 COMMIT_BYTES = 128 << 20

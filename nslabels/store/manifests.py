@@ -17,12 +17,11 @@ from lance.fragment import FragmentMetadata
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
-from nslabels.fs import Location
+from nslabels.options.base import Location
 from nslabels.store import Store, tables
 from nslabels.store.records import Manifest
 from nslabels.threads import cores, grouped, map_ahead
 
-DEFAULT_PATH = "manifest.lance"
 SCHEMA = pa.schema(
     {"id": pa.int64(), "label": pa.string(), "conf": pa.float32(), "repeats": pa.int64(), "weight": pa.float32()}
 )

@@ -5,8 +5,9 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels.options.images import Split
 from nslabels.store import Store, tables
-from nslabels.store.images import Images, Split
+from nslabels.store.images import Images
 
 SCHEMA = pa.schema({"id": pa.int64(), "label": pa.string(), "conf": pa.float32()})
 

@@ -193,7 +193,7 @@ def matrix(column: pa.ChunkedArray | pa.Array) -> NDArray[Any]:
 def take(table: Table, positions: Ids, columns: Sequence[str]) -> pa.Table:
     """The rows at these positions, in the order asked; all null for a position of -1."""
     found, schema = distinct(positions[positions >= 0]), table.schema
-    # ReadOptions a range is many times faster for each row, but the rows between must be narrow.
+    # Reading a range is many times faster for each row, but the rows between must be narrow.
     narrow = all(pa.types.is_primitive(kind := schema.field(name).type) or kind == pa.string() for name in columns)
     if len(found) and (span := int(found[-1] - found[0]) + 1) <= len(found) * (_DENSE if narrow else 1):
         rows, places = table.to_table(list(columns), offset=int(found[0]), limit=span), positions - found[0]

@@ -7,12 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from nslabels.options.training import SMOOTHING
 from nslabels.store import Store, tables
 from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map, open_labels, probabilities
 from nslabels.store.records import Manifest
-
-SMOOTHING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,3 +1,5 @@
-"""All that needs torch, bar the trainer. Importing it registers the small-image networks with timm."""
+"""All that needs torch, except the trainer. Importing it registers the small-image networks with timm."""
 
-__all__ = ["small_net"]
+from nslabels.vision import nsnet
+
+__all__ = ["nsnet"]

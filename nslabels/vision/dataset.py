@@ -15,16 +15,18 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from nslabels.errors import require
-from nslabels.fs import Location
 from nslabels.io import decode
 from nslabels.limits import BadImage
+from nslabels.options.base import Location
+from nslabels.options.selection import DEFAULT_MANIFEST
+from nslabels.options.training import SMOOTHING
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import usable_rows
 from nslabels.store import Store, failures, manifests
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.reader import ImageReader, fetch
-from nslabels.store.targets import SMOOTHING, Targets
+from nslabels.store.targets import Targets
 from nslabels.vision.preprocessing import Preprocessing
 
 _BLOCK_VALUES = 1 << 18
@@ -50,7 +52,7 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
 
     def __init__(
         self,
-        manifest: Location = manifests.DEFAULT_PATH,
+        manifest: Location = DEFAULT_MANIFEST,
         transform: Callable[[Image.Image], Any] | None = None,
         *,
         img_size: int | None = None,

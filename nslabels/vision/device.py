@@ -4,14 +4,12 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, get_args
 
 import numpy as np
 import torch
 
-from nslabels.errors import NslabelsError, first_line, listing, require
+from nslabels.errors import NslabelsError, first_line, require
 
-Precision = Literal["auto", "fp32", "fp16", "bf16"]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -32,7 +30,6 @@ def pick_device(name: str | None) -> torch.device:
 
 def pick_precision(name: str, device: torch.device, *, training: bool = False) -> str:
     """`name`, or for `auto` the half precision that the hardware runs natively, if any."""
-    require(name in get_args(Precision), f"--precision must be one of {listing(get_args(Precision))}, not {name}.")
     if name != "auto":
         return name
     if device.type == "cuda":

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -20,12 +20,13 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-import nslabels
 from nslabels.errors import NslabelsError, first_line, require
+from nslabels.options.shared import JobOptions
 from nslabels.store import Store
 from nslabels.vision.device import pick_device
 
 Result = TypeVar("Result")
+Job = TypeVar("Job", bound=JobOptions)
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,9 @@ _joined: list[Ranks] = []
 
 
 @contextmanager
-def launch(command: str, options: dict[str, Any]) -> Iterator[Ranks]:
+def launch(command: Callable[[Job], object], options: Job) -> Iterator[Ranks]:
     """The ranks of a command that was called with `options`. With `devices`, this process starts and leads them."""
-    count = options["devices"]
-    require(count is None or count > 0, "--devices must be 1 or more.")
+    count = options.devices
     launched = distributed.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
     require(not launched or (count or 1) == 1, "torchrun has started the ranks. Leave out --devices.")
     # A program that has its own process group decides for itself which ranks call us.
@@ -141,10 +141,10 @@ def _join(ranks: Ranks, store: distributed.Store) -> None:
 
 
 @contextmanager
-def _started(command: str, options: dict[str, Any]) -> Iterator[list[subprocess.Popen[bytes]]]:
-    count, threads = options["devices"], torch.get_num_threads()
+def _started(command: Callable[[Job], object], options: Job) -> Iterator[list[subprocess.Popen[bytes]]]:
+    count, threads = options.devices or 1, torch.get_num_threads()
     require(not distributed.is_initialized(), "This process is in a torch.distributed job already. Leave out devices.")
-    if pick_device(options["device"]).type == "cuda":
+    if pick_device(options.device).type == "cuda":
         found = torch.cuda.device_count()
         require(count <= found, f"--devices {count} needs {count} GPUs, and this machine has {found}.")
     each = max(1, threads // count)
@@ -152,7 +152,7 @@ def _started(command: str, options: dict[str, Any]) -> Iterator[list[subprocess.
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     environment = os.environ | loopback | {"OMP_NUM_THREADS": str(each), "PYTHONPATH": os.pathsep.join(sys.path)}
     line = [sys.executable, "-P", "-c", f"import {__name__} as launching; launching.work()"]
-    theirs = options | {"devices": None, "progress": None}
+    theirs = replace(options, devices=None, progress=None)
     with ExitStack() as stack:
         meeting, workers = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "ranks"), []
         for rank in range(1, count):
@@ -186,12 +186,11 @@ def work() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     lead = os.getppid()
     command, options, ranks, meeting = pickle.load(sys.stdin.buffer)
-    function = getattr(nslabels, command)
     with suppress(BrokenPipeError):
         print("ready", flush=True)
         _join(ranks, distributed.FileStore(meeting, ranks.size))
         try:
-            function(**options)
+            command(options)
         except (NslabelsError, OSError) as error:
             if os.getppid() == lead and not str(error).startswith("Another rank"):
                 print(first_line(error), flush=True)

@@ -1,29 +1,27 @@
 """`eval`: accuracy and robustness on held-out images, and paired comparisons between models."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from nslabels.errors import require
-from nslabels.fs import Location
 from nslabels.io.table_reader import read_classes
 from nslabels.notebook import NotebookDisplay
-from nslabels.progress import Callback, Reporter
+from nslabels.options.base import as_tuple
+from nslabels.options.evaluation import EvalOptions
+from nslabels.progress import Reporter
 from nslabels.relations.catalog import robustness_rows
 from nslabels.stats import Comparison, wilson_interval
 from nslabels.store import Store, failures
 from nslabels.vision import eval_sets, scoring
 from nslabels.vision import models as zoo
-from nslabels.vision.device import Precision, pick_device, pick_precision
+from nslabels.vision.device import pick_device, pick_precision
 from nslabels.vision.predictor import Predictor
 from nslabels.vision.robustness import corruptions as corrupting
 from nslabels.vision.robustness import published, suites
-from nslabels.vision.robustness.attacks import PGD_STEPS
 from nslabels.vision.robustness.evaluator import RobustnessEvaluator, first_teacher
 from nslabels.vision.scoring import EvalSet, Score
 
@@ -43,92 +41,54 @@ class Evaluation(NotebookDisplay):
     notes: list[str] = field(default_factory=list)
 
 
-def eval(
-    *models: str,
-    split: Literal["val", "test"] = "val",
-    data: Location | None = None,
-    classes: Location | None = None,
-    corruptions: bool = False,
-    perturbations: bool = False,
-    attack: bool = False,
-    eps: float | Sequence[float] | None = None,
-    pgd_steps: int = PGD_STEPS,
-    reference: str | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    precision: Precision = "auto",
-    device: str | None = None,
-    batch_size: int | None = None,
-    store: Location | None = None,
-    progress: Callback | None = None,
-) -> Evaluation:
-    """Measure accuracy on held-out images. With several models, compare each with the first on the same images.
-
-    Args:
-        models: Names, as for `infer`'s teacher. Default: the newest promoted model.
-        split: Which held-out images to use.
-        data: A folder to use instead: class folders, such as ImageNet-A's, where only those classes are in the
-            running; or ImageNet-C, CIFAR-10-C or ImageNet-P as published.
-        classes: A file of class names, one on each line, for the numbers in a `labels.npy`. Default: CIFAR-10's.
-        corruptions: Measure the error under ImageNet-C's 15 corruptions at 5 severities, and mCE.
-        perturbations: Measure how often the top class flips along sequences of small changes, and mFR.
-        attack: Measure accuracy under FGSM and PGD.
-        eps: The attacks' strengths, on the 0 to 255 scale. Default: 2.
-        pgd_steps: How many steps PGD takes.
-        reference: The model whose mCE and mFR are 100. Default: the first teacher, else the first model; on
-            ImageNet-C, AlexNet.
-        limit: The most images to corrupt, perturb or attack. Default: 1,000; or all of a set that comes stressed.
-        seed: Fixes that sample and the noise.
-        precision: `auto` is half precision where the hardware has it.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
-        batch_size: Images in one forward pass. Default: by the device and the image size.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    require(split in ("val", "test"), f"--split must be val or test, not {split}.")
-    given = [] if eps is None else [float(each) for each in np.ravel(eps)]
-    strengths = list(dict.fromkeys(given)) or [_EPS] * attack
-    require(all(0 <= each <= 255 for each in strengths), "--eps is on the 0 to 255 scale of pixels.")
-    require(pgd_steps > 0 and (limit is None or limit > 0), "--pgd-steps and --limit must be 1 or more.")
-    require(seed >= 0, "--seed must be at least 0.")
-    require(data is not None or classes is None, "--classes goes with --data.")
-    opened = Store.open(store) if data is None else Store(store)
-    reporter, chosen = Reporter(progress), pick_device(device)
+def eval(options: EvalOptions) -> Evaluation:
+    """Measure accuracy on held-out images. With several models, compare each with the first on the same images."""
+    given = as_tuple(options.eps)
+    strengths = list(dict.fromkeys(given)) or [_EPS] * options.attack
+    opened = Store.open(options.store) if options.data is None else Store(options.store)
+    reporter, chosen = Reporter(options.progress), pick_device(options.device)
     prepare = partial(
-        Predictor, device=chosen, precision=pick_precision(precision, chosen), reporter=reporter, batch_size=batch_size
+        Predictor,
+        device=chosen,
+        precision=pick_precision(options.precision, chosen),
+        reporter=reporter,
+        batch_size=options.batch_size,
     )
-    if corruptions:
+    if options.corruptions:
         corrupting.extra("imagecorruptions")
     if any(0 < each < 0.25 for each in given):
         reporter.note("--eps is on the 0 to 255 scale, where that is a very weak attack. For 8/255, give 8.")
-    where = split if data is None else str(Path(data).expanduser().resolve())
-    names = read_classes(classes) if classes else None
-    found = None if data is None else published.read(Path(where), names, limit, seed, reporter)
+    where = options.split if options.data is None else str(Path(options.data).expanduser().resolve())
+    names = read_classes(options.classes) if options.classes else None
+    found = None if options.data is None else published.read(Path(where), names, options.limit, options.seed, reporter)
     stressed, folder = (found, None) if isinstance(found, published.Stressed) else (None, found)
 
-    classifiers = [zoo.load(opened, name) for name in models or [None]]
+    classifiers = [zoo.load(opened, name) for name in as_tuple(options.models) or [None]]
     count, place = len(classifiers), None
-    alexnet = stressed and not reference and eval_sets.is_imagenet_c(stressed, classifiers)
-    if (corruptions or perturbations or stressed) and not alexnet:
-        place = _with_reference(opened, classifiers, reference)
+    alexnet = stressed and not options.reference and eval_sets.is_imagenet_c(stressed, classifiers)
+    if (options.corruptions or options.perturbations or stressed) and not alexnet:
+        place = _with_reference(opened, classifiers, options.reference)
 
     if stressed:
-        others = {"corruptions": corruptions, "perturbations": perturbations, "attack": strengths}
+        others = {"corruptions": options.corruptions, "perturbations": options.perturbations, "attack": strengths}
         others.pop(stressed.trials.suite)
-        require(not any(others.values()), f"{data} has its own {stressed.trials.suite}, and no clean image to stress.")
+        require(
+            not any(others.values()),
+            f"{options.data} has its own {stressed.trials.suite}, and no clean image to stress.",
+        )
         classifiers = [eval_sets.for_folder(each, stressed.classes, reporter, only=False) for each in classifiers]
         panel = RobustnessEvaluator(opened, classifiers, place, prepare, where, reporter)
         result = _on_stressed(stressed, panel, count, where)
     else:
-        exam, classifiers = eval_sets.choose(opened, split, where, folder, classifiers, reporter)
+        exam, classifiers = eval_sets.choose(opened, options.split, where, folder, classifiers, reporter)
         panel = RobustnessEvaluator(opened, classifiers, place, prepare, where, reporter)
         exam, result = _on_clean(exam, panel.predictors[:count], reporter)
-        if corruptions or perturbations or strengths:
-            some = _sampled(exam, limit or _STRESSED, seed, reporter)
-            for make in [suites.corrupted] * corruptions + [suites.perturbed] * perturbations:
-                panel.stress(make(some, seed))
+        if options.corruptions or options.perturbations or strengths:
+            some = _sampled(exam, options.limit or _STRESSED, options.seed, reporter)
+            for make in [suites.corrupted] * options.corruptions + [suites.perturbed] * options.perturbations:
+                panel.stress(make(some, options.seed))
             if strengths:
-                panel.attack(some, count, strengths, pgd_steps, seed)
+                panel.attack(some, count, strengths, options.pgd_steps, options.seed)
     for measured in panel.results if opened.exists else []:
         opened.catalog.put(partial(replace, measured))
     robustness = robustness_rows(panel.results) if panel.results else None

@@ -7,10 +7,11 @@ import pyarrow as pa
 
 from nslabels.errors import listing, require
 from nslabels.io.decode import content_hash
+from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import contents_trained_on
 from nslabels.store import Store
-from nslabels.store.images import Images, Split
+from nslabels.store.images import Images
 from nslabels.store.reader import File, PathReader
 from nslabels.store.records import Model
 from nslabels.vision.models import Classifier, imagenet_names, records_of

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from nslabels.errors import require
+from nslabels.options.shared import TOP_K
 from nslabels.progress import Reporter
 from nslabels.signals import DeferredSignals
 from nslabels.store import Store, failures, labels
@@ -39,7 +40,7 @@ class LabellingJob:
         ranks: Ranks,
         reporter: Reporter,
         *,
-        top_k: int = labels.TOP_K,
+        top_k: int = TOP_K,
         extended: Iteration | None = None,
         embeddings: bool = False,
         snapshot: int | None = None,

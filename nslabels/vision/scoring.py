@@ -8,12 +8,13 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import held_out_trained_on
 from nslabels.stats import Comparison, calibration_error, compare, wilson_interval
 from nslabels.store import Store, predictions
 from nslabels.store.failures import Failure
-from nslabels.store.images import Images, Split
+from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
 from nslabels.store.reader import ImageReader, Reader
 from nslabels.store.records import Model

@@ -4,6 +4,7 @@ import re
 import time
 from typing import Any
 
+from nslabels.options.selection import QueryOptions
 from nslabels.progress import Notice, Progress, Reporter
 from nslabels.selection.query import query
 from nslabels.store import tables
@@ -71,7 +72,9 @@ class Relabeller:
                 if (old.iteration, old.images_version, old.predicate, old.balance, old.rules) == wanted:
                     return old.number
             progress = self._reporter
-            return query(**options, iteration=iteration.number, out=None, store=store.path, progress=progress).manifest
+            return query(
+                QueryOptions(**options, iteration=iteration.number, out=None, store=store.path, progress=progress)
+            ).manifest
 
         manifest = store.catalog.get(Manifest, self._shop.lead(number) or 0)
         self.seconds += time.perf_counter() - started

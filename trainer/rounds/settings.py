@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nslabels.store.targets import SMOOTHING
+from nslabels.options.training import SMOOTHING
 
 # Options of `train` that every model of a run takes.
 _SHARED = ("img_size", "batch_size", "aug", "hflip", "vflip", "color", "magnitude", "seed", "precision", "compile")

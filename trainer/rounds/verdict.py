@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from nslabels.options.images import Split
 from nslabels.stats import Comparison, overall
-from nslabels.store.images import Split
 from nslabels.trainer.learner import Workshop
 from nslabels.vision import scoring
 from nslabels.vision.scoring import Score

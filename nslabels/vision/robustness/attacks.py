@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-PGD_STEPS = 10
 _REACH = 2.5  # all of PGD's steps together, in units of eps
 
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import nslabels
 from nslabels.errors import require
-from nslabels.fs import Location
-from nslabels.progress import Callback, Reporter
+from nslabels.options.images import Split
+from nslabels.options.training import DemoOptions
+from nslabels.progress import Reporter
 from nslabels.sources.add import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.stats import Comparison
 from nslabels.store import Store
-from nslabels.store.images import Split
-from nslabels.trainer.rounds.running import Outcome, run
-from nslabels.trainer.training import train
+from nslabels.trainer.run import Outcome
 from nslabels.vision.device import pick_device
 
 _PER_DIGIT, _SIDE = 500, 28
@@ -43,17 +43,8 @@ class Demo:
     seconds: float
 
 
-def demo(
-    *, seed: int = 0, device: str | None = None, store: Location | None = None, progress: Callback | None = None
-) -> Demo:
-    """Teach a network digits from 30 labels, then `run` on unlabelled ones, to a verdict.
-
-    Args:
-        seed: Picks the 30 labelled digits, and seeds the training.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
-        store: A new store, or one that an earlier demo left. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
+def demo(options: DemoOptions) -> Demo:
+    seed, device, store, progress = options.seed, options.device, options.store, options.progress
     started, target = time.perf_counter(), Store(store)
     require(seed >= 0, "--seed must be at least 0.")
     require(
@@ -69,7 +60,7 @@ def demo(
         )
 
     common: dict[str, Any] = {"seed": seed, "store": target.path, "device": device, "progress": progress}
-    outcome = run(teacher=train(**_RECIPE, **_TEACHER, **common).name, **_RUN, **common)
+    outcome = nslabels.run(teacher=nslabels.train(**_RECIPE, **_TEACHER, **common).name, **_RUN, **common)
     return Demo(
         store=target.path,
         teacher=outcome.teacher,

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-
-from nslabels.cli.formats import print_table
-from nslabels.cli.render.words import MAX_CLASSES, Commands, near, points
-from nslabels.inspection.robustness import grids
+from nslabels.cli.output import Commands, short_path
+from nslabels.cli.render.evaluation import print_scores
 
 if TYPE_CHECKING:
-    from nslabels.trainer.digits import Demo
-    from nslabels.trainer.rounds.running import Outcome
-    from nslabels.trainer.training import Trained
-    from nslabels.vision.eval import Evaluation
+    from nslabels.inspection.config import Config
+    from nslabels.trainer.demo import Demo
+    from nslabels.trainer.run import Outcome
+    from nslabels.trainer.train import Trained
 
 
 def demo(result: Demo) -> Commands:
@@ -22,7 +19,7 @@ def demo(result: Demo) -> Commands:
     print(
         f"{result.teacher} learnt from {images['labeled']} labelled digits, and {result.student} from those and "
         f"{images['unlabeled']:,} unlabelled ones. That took {result.seconds:.0f} s, and every label of every "
-        f"iteration is in {near(result.store)}."
+        f"iteration is in {short_path(result.store)}."
     )
     _verdict(result.outcome)
     return [
@@ -39,7 +36,7 @@ def demo(result: Demo) -> Commands:
 
 
 def run(result: Outcome) -> Commands:
-    where = f", in {near(result.path)}" if result.path else ""
+    where = f", in {short_path(result.path)}" if result.path else ""
     print(
         f"Run {result.run} wrote {len(result.iterations):,} iterations in {result.seconds['total']:,.0f} s. "
         f"It ends with {result.best}{where}."
@@ -57,7 +54,7 @@ def train(result: Trained) -> Commands:
         f" and {result.pseudo_labeled:,} pseudo-labelled" if result.teacher else ""
     )
     print(
-        f"Saved {result.name} in {near(result.path)}: {result.architecture}, trained on {lessons} images in "
+        f"Saved {result.name} in {short_path(result.path)}: {result.architecture}, trained on {lessons} images in "
         f"{result.seconds:,.0f} s ({result.waited / max(result.seconds, 1e-9):.0%} of it waiting for data)."
     )
     if result.val_accuracy is None:
@@ -70,36 +67,9 @@ def train(result: Trained) -> Commands:
     return [["eval", result.teacher, result.name], ["infer"]] if result.teacher else [["infer"]]
 
 
-def evaluation(result: Evaluation) -> Commands:
-    _scores(result)
-    for grid in grids(result.robustness) if result.robustness is not None else []:
-        print(f"\n{grid.title}")
-        columns = zip(*([name, *cells] for name, cells in grid.rows), strict=True)
-        print_table(pa.table(list(map(list, columns)), names=["", *grid.models]))
-        print(grid.footnote)
-    return [["status"]]
-
-
-def _scores(result: Evaluation | Outcome) -> None:
-    first = result.models[0].classes
-    if len(first) <= MAX_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
-        recalls = [score.classes["recall"] for score in result.models]
-        names = [f"recall of {score.name}" for score in result.models]
-        print_table(pa.table([first["label"], first["n"], *recalls], names=["label", "n", *names]))
-    for score in result.models:
-        low, high = score.interval
-        calibration = "" if score.calibration_error is None else f"; calibration error {score.calibration_error:.1%}"
-        print(
-            f"{score.name}: {score.accuracy:.1%} on {result.images:,} {result.split} images "
-            f"(95% interval {low:.1%} to {high:.1%}{calibration})"
-        )
-    for comparison in result.comparisons:
-        print(points(comparison))
-
-
 def _verdict(result: Outcome) -> None:
     if result.models:
-        _scores(result)
+        print_scores(result)
     rivals = "its teacher and the control" if result.control else "its teacher"
     caveat = "" if result.control else " With no control, longer training may account for a gain."
     ahead = {pair.baseline: -pair.difference for pair in result.comparisons if pair.verdict == "worse"}
@@ -113,3 +83,8 @@ def _verdict(result: Outcome) -> None:
         "not checked": "The store has no val or test images, so nothing was checked.",
     }
     print(f"Verdict: {result.verdict}. {meaning[result.verdict]}")
+
+
+def config(result: Config) -> Commands:
+    print(result.toml, end="")
+    return []

@@ -7,12 +7,13 @@ from time import monotonic
 from rich import progress
 from rich.console import Console
 
+from nslabels.errors import printable
 from nslabels.progress import Notice, Progress
 
 _LOG_SECONDS = 15
 
 
-class Bars:
+class ProgressBars:
     """A progress callback: a live bar on a terminal, and an occasional line in a log."""
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Bars:
         # For each task under way: when it began, how much was done then, and when it was last logged.
         self._begun: dict[str, tuple[float, int, float]] = {}
 
-    def __enter__(self) -> "Bars":
+    def __enter__(self) -> "ProgressBars":
         if not self._bar.disable:
             self._bar.start()
         return self
@@ -41,7 +42,7 @@ class Bars:
 
     def __call__(self, event: Progress | Notice) -> None:
         if isinstance(event, Notice):
-            self._console.print(event.text)
+            self._console.print(printable(event.text))
             return
         now = monotonic()
         began, before, logged = self._begun.setdefault(event.task, (now, event.done, now))

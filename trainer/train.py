@@ -6,16 +6,14 @@ from typing import Any
 
 from nslabels import fs
 from nslabels.errors import require
-from nslabels.fs import Location
-from nslabels.progress import Callback, Reporter
+from nslabels.options.training import TrainOptions
+from nslabels.progress import Reporter
 from nslabels.store import Store, lineage, manifests, model_files
 from nslabels.store.records import Metrics, Model
-from nslabels.store.targets import SMOOTHING
 from nslabels.trainer import promotion, remarks, saving
 from nslabels.trainer.learner import Learner, Workshop
 from nslabels.trainer.meter import tensorboard_writer
 from nslabels.trainer.recipe import check_ranges
-from nslabels.vision.device import Precision
 from nslabels.vision.distributed import launch
 
 # Options that have no bearing on which training it is: it may resume with others.
@@ -43,90 +41,10 @@ class Trained:
     notes: list[str]
 
 
-def train(
-    manifest: Location | None = None,
-    *,
-    model: str | None = None,
-    init: str | None = None,
-    name: str | None = None,
-    steps: int | None = None,
-    img_size: int | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    weight_decay: float | None = None,
-    ema_decay: float | None = None,
-    ratio: float | None = None,
-    hard: bool = False,
-    temperature: float = 1.0,
-    smoothing: float = SMOOTHING,
-    drop: float | None = None,
-    drop_path: float | None = None,
-    aug: bool = True,
-    ops: int | None = None,
-    magnitude: float | None = None,
-    color: bool | None = None,
-    hflip: float | None = None,
-    vflip: float | None = None,
-    min_crop: float | None = None,
-    shift: float | None = None,
-    cutout: float | None = None,
-    pseudo_only: bool = False,
-    freeze: float = 0.0,
-    seed: int = 0,
-    restart: bool = False,
-    tensorboard: Location | None = None,
-    precision: Precision = "auto",
-    device: str | None = None,
-    devices: int | None = None,
-    compile: bool | None = None,
-    store: Location | None = None,
-    progress: Callback | None = None,
-) -> Trained:
-    """Train a model and save it in the store. What is left as None is picked from the data and the device.
-
-    A run that was stopped carries on from its last checkpoint when it is started again with the same settings. A
-    student that is proven worse than its teacher on val is saved, but does not become the default model.
-
-    Args:
-        manifest: What `query` wrote. Without one, the model learns from the labelled images alone.
-        model: A timm name (pretrained if it has a weights tag), a name in the store, `hf-hub:owner/repo` or a
-            folder. A student's default is its teacher's architecture and starting weights.
-        init: The starting weights: `scratch`, `pretrained`, or a model to continue from.
-        name: What to call it. Default: `teacher-N` or `student-N`.
-        steps: The length of training.
-        img_size: The side of the model's input, in pixels.
-        batch_size: Images in a step, labelled and pseudo-labelled together.
-        lr: AdamW's peak learning rate.
-        weight_decay: AdamW's weight decay.
-        ema_decay: The decay, for each step, of the moving average that is saved. 0 saves the last weights.
-        ratio: Pseudo-labelled images for each labelled one in a batch.
-        hard: Learn the teacher's top class instead of its probabilities.
-        temperature: Raises the teacher's probabilities to 1 / temperature. Below 1 sharpens them.
-        smoothing: Label smoothing, for true and hard labels.
-        drop: The dropout rate.
-        drop_path: The stochastic depth rate of the last block.
-        aug: False turns off all input noise that is not asked for by name.
-        ops: RandAugment ops for each image.
-        magnitude: The greatest strength of an op, from 0 to 10.
-        color: Whether RandAugment may change colours.
-        hflip: The probability of a left-right flip.
-        vflip: The probability of an upside-down flip.
-        min_crop: The smallest share of an image's area that a random crop keeps.
-        shift: How far a crop may stray outside the image, as a share of its side.
-        cutout: The largest side of a square that is greyed out, as a share of the image's.
-        pseudo_only: Learn from the manifest alone, to be fine-tuned on the labelled images afterwards.
-        freeze: The share of the layers, from the input on, that stay as they are.
-        seed: Fixes the starting weights, the order of images and the noise.
-        restart: Start from the first step, though the same command was stopped midway.
-        tensorboard: A folder in which to write the metrics for TensorBoard too.
-        precision: `auto` is half precision where the hardware has it.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. Default: the best there is.
-        devices: How many processes to start on this machine, each with a GPU or a share of the cores.
-        compile: Whether to compile the model. Default: when the job is long enough to repay it.
-        store: The store's folder. Default: `$NSLABELS_STORE`, else `./nslabels.db`.
-        progress: Called with each `Progress` and `Notice`.
-    """
-    options = dict(locals())
+def train(given: TrainOptions) -> Trained:
+    options = vars(given) | {"temperature": given.temperature or 1.0}
+    manifest, name, pseudo_only, tensorboard = given.manifest, given.name, given.pseudo_only, given.tensorboard
+    store, progress, device = given.store, given.progress, given.device
     asked = {option: value for option, value in options.items() if value is not None}
     check_ranges(asked)
     require(manifest is not None or not pseudo_only, "--pseudo-only needs a manifest.")
@@ -134,7 +52,7 @@ def train(
         tensorboard_writer()
     command = {option: value for option, value in asked.items() if option not in INCIDENTAL}
     opened, reporter = Store.open(store), Reporter(progress)
-    with launch("train", options) as ranks:
+    with launch(train, given) as ranks:
         ranks.require_store(opened)
         shop = Workshop(store=opened, device=ranks.device(device), ranks=ranks, reporter=reporter)
         selection = None

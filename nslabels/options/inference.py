@@ -1,0 +1,34 @@
+"""The options of the commands that run a model over the pool."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+from nslabels.options.base import Location, Option
+from nslabels.options.shared import TOP_K, BatchSize, JobOptions, KeepCrops, TopK
+
+
+@dataclass(frozen=True)
+class InferOptions(JobOptions):
+    """Label the pool and the val split as the next iteration. An unfinished job of the same teacher is resumed."""
+
+    examples = ("nslabels infer photos/ --teacher resnet50.a1_in1k",)
+
+    source: Annotated[Location | Any | None, Option("Images to add to the pool first.")] = None
+    _: KW_ONLY
+    teacher: Annotated[
+        str | None,
+        Option(
+            "A stored model, a timm name with a weights tag, hf-hub:owner/repo, or a folder. Default: the newest "
+            "promoted model."
+        ),
+    ] = None
+    extend: Annotated[
+        bool,
+        Option("Label only the images that the newest iteration lacks, into it, with its teacher and settings."),
+    ] = False
+    embeddings: Annotated[
+        bool, Option("Keep the teacher's features too: for `similar`, `distance`, and finding near-copies.")
+    ] = False
+    keep_crops: KeepCrops = False
+    top_k: TopK = TOP_K
+    batch_size: BatchSize = None

@@ -144,6 +144,8 @@ class Model(Record):
     seconds: float
     run: int | None = None  # the run that made it
     job: str = ""  # a digest of the command and the data that made it
+    features: str = ""  # if it is a head on a frozen backbone: the key of that backbone's features
+    layer: str = ""  # and which of their layers the head reads
 
     @property
     def key(self) -> str:

@@ -45,6 +45,30 @@ def resolve(location: str | os.PathLike[str]) -> str:
     return text.rstrip("/")
 
 
+def output_path(out: str | os.PathLike[str], store: str | None) -> Path:
+    """Return the absolute path for a file or folder that a command is to write, outside the store at `store`.
+
+    Whether what is already there may be replaced is left to the caller.
+    """
+    require("://" not in os.fspath(out), "The output must be a path on this machine, not an address.")
+    path = Path(out).expanduser().resolve()
+    require(store is None or not path.is_relative_to(store), f"{out} is inside the store. Choose another path.")
+    require(path.parent.is_dir(), f"The folder {path.parent} does not exist. Make it, or choose another path.")
+    require(os.access(path.parent, os.W_OK), f"{path.parent} is not writable. Choose another path.")
+    return path
+
+
+def require_writable(store: str) -> None:
+    """Refuse a read-only store before any work is done. One that does not exist yet needs a writable parent."""
+    if not is_remote(store):
+        folder = next(path for path in (Path(store), *Path(store).parents) if path.exists())
+        require(
+            os.access(folder, os.W_OK),
+            f"{folder} is read-only, and this command writes to the store. Copy the store to a writable folder, "
+            "and name that with --store.",
+        )
+
+
 def lance_options(place: str) -> dict[str, str] | None:
     """What Lance needs to reach the same server as we do. It finds the credentials itself."""
     endpoint = _endpoint() if is_remote(place) else None

@@ -1,5 +1,6 @@
 """`eval`: accuracy and robustness on held-out images, and paired comparisons between models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -82,7 +83,7 @@ def eval(options: EvalOptions) -> Evaluation:
     else:
         exam, classifiers = eval_sets.choose(opened, options.split, where, folder, classifiers, reporter)
         panel = RobustnessEvaluator(opened, classifiers, place, prepare, where, reporter)
-        exam, result = _on_clean(exam, panel.predictors[:count], reporter)
+        exam, result = _on_clean(exam, classifiers[:count], prepare, reporter)
         if options.corruptions or options.perturbations or strengths:
             some = _sampled(exam, options.limit or _STRESSED, options.seed, reporter)
             for make in [suites.corrupted] * options.corruptions + [suites.perturbed] * options.perturbations:
@@ -112,29 +113,29 @@ def _on_stressed(stressed: published.Stressed, panel: RobustnessEvaluator, count
     """The versions of one image are not independent. So intervals go by the images, and no pairs are compared."""
     images, scores = stressed.trials.images, []
     for predictor, tally in zip(panel.predictors, panel.stress(stressed.trials)[:count], strict=False):
-        score = scoring.score(predictor.classifier, np.concatenate(tally.truth), np.concatenate(tally.right), None)
+        score = scoring.score(predictor.classifier, np.concatenate(tally.truth), np.concatenate(tally.labels), None)
         scores.append(replace(score, interval=wilson_interval(round(score.accuracy * images), images)))
     return Evaluation(split=where, images=images, trained_on=0, failed=0, models=scores, comparisons=[])
 
 
-def _on_clean(exam: EvalSet, predictors: list[Predictor], reporter: Reporter) -> tuple[EvalSet, Evaluation]:
+def _on_clean(
+    exam: EvalSet, classifiers: list[zoo.Classifier], prepare: Callable[[zoo.Classifier], Predictor], reporter: Reporter
+) -> tuple[EvalSet, Evaluation]:
     """With the exam less its unreadable images."""
-    marks = [scoring.mark(exam, predictor, reporter) for predictor in predictors]
-    usable, failed = scoring.answered_by_all(marks), {failure for each in marks for failure in each.failures}
-    if not usable.any():
-        raise failures.lost(failed)
-    if failed:
-        reporter.note(failures.describe(failed))
+    result = scoring.score_models(exam, classifiers, prepare, reporter, reuse=False)
+    if not result.scores:
+        raise failures.lost(result.failures)
+    if result.failures:
+        reporter.note(failures.describe(result.failures))
         if exam.store:
-            failures.update(exam.store, failed)
-    sitting = scoring.Sitting(exam, [predictor.classifier for predictor in predictors], marks)
-    return sitting.exam, Evaluation(
+            failures.update(exam.store, result.failures)
+    return result.eval_set, Evaluation(
         split=exam.name,
-        images=len(sitting.exam.ids),
+        images=len(result.eval_set.ids),
         trained_on=exam.trained_on,
-        failed=len(failed),
-        models=sitting.scores,
-        comparisons=[sitting.compare(model, 0) for model in range(1, len(marks))],
+        failed=result.unreadable,
+        models=result.scores,
+        comparisons=[result.compare(model, 0) for model in range(1, len(classifiers))],
     )
 
 

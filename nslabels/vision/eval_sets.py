@@ -16,7 +16,7 @@ from nslabels.store.reader import File, PathReader
 from nslabels.store.records import Model
 from nslabels.vision.models import Classifier, imagenet_names, records_of
 from nslabels.vision.robustness.published import CIFAR_CLASSES, Folder, Stressed
-from nslabels.vision.scoring import EvalSet, split_exam
+from nslabels.vision.scoring import EvalSet, from_split
 
 
 def choose(
@@ -28,7 +28,7 @@ def choose(
         exam = _folder_exam(store, name, folder, records, reporter)
         classifiers = [for_folder(each, sorted(set(folder.classes)), reporter, only=True) for each in classifiers]
     else:
-        exam = split_exam(Images(store), split, records, reporter)
+        exam = from_split(Images(store), split, records, reporter)
     _check(exam, classifiers, reporter)
     return exam, classifiers
 

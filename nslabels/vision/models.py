@@ -3,6 +3,7 @@
 import difflib
 import json
 import pickle
+import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,13 +14,16 @@ import timm
 import timm.data
 import torch
 import xxhash
+from safetensors import SafetensorError
+from timm.models import save_for_hf
 from torch import nn
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.io.cells import class_name
 from nslabels.limits import check_classes
-from nslabels.store import Store, lineage, model_files
+from nslabels.store import Store, lineage
+from nslabels.store.model_files import FILES, fetch, fetch_folder
 from nslabels.store.records import Model
 from nslabels.vision.preprocessing import Preprocessing
 
@@ -68,9 +72,9 @@ class Classifier:
 def resolve(store: Store, name: str) -> ModelSpec:
     """A name in the store comes first. A timm name is pretrained if it has a weights tag."""
     if record := store.catalog.find(Model, name):
-        return ModelSpec(name, f"local-dir:{model_files.fetch(store, record)}", True, record)
+        return ModelSpec(name, f"local-dir:{fetch(store, record)}", True, record)
     if fs.is_remote(name):
-        return ModelSpec(name, f"local-dir:{model_files.fetch_folder(fs.resolve(name))}", True)
+        return ModelSpec(name, f"local-dir:{fetch_folder(fs.resolve(name))}", True)
     if name.startswith(("hf-hub:", "hf_hub:")):
         return ModelSpec(name, name, True)
     folder = Path(fs.resolve(name.removeprefix("local-dir:")))
@@ -133,6 +137,26 @@ def load(store: Store, name: str | None) -> Classifier:
             "or, if it has a head, list the classes in order as `label_names` in its config.json."
         )
     return Classifier(name=origin.name, network=network, classes=classes, preprocessing=Preprocessing.of(network))
+
+
+def model_files(classifier: Classifier) -> dict[str, bytes]:
+    """Return the files of a saved model's folder, by name.
+
+    They are in timm's format. timm records the arguments that it built the network with, such as `img_size`, `depth`
+    and `global_pool`, as `model_args`, so `timm.create_model("local-dir:FOLDER", pretrained=True)` rebuilds it.
+    """
+    with tempfile.TemporaryDirectory(prefix="nslabels-") as folder:
+        try:
+            save_for_hf(
+                classifier.network,
+                folder,
+                model_config={"label_names": classifier.classes},
+                data_config=asdict(classifier.preprocessing),
+                safe_serialization=True,
+            )
+        except SafetensorError as error:
+            raise OSError(f"Can't write the model in {folder}: {error}") from None
+        return {name: Path(folder, name).read_bytes() for name in FILES}
 
 
 def record_of(store: Store, classifier: Classifier) -> Model | None:

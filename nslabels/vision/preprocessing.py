@@ -28,7 +28,7 @@ class Preprocessing:
 
     @classmethod
     def of(cls, network: nn.Module) -> "Preprocessing":
-        config = timm.data.resolve_model_data_config(network)
+        config = timm.data.resolve_input_data_config(network)
         channels, interpolation = config["input_size"][0], config["interpolation"]
         require(channels in (1, 3), f"The model takes {channels} channels; only RGB and grey models are supported.")
         require(

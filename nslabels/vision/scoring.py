@@ -1,7 +1,8 @@
-"""Putting labelled images to a classifier, and marking its answers."""
+"""Scoring classifiers on labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -27,28 +28,32 @@ from nslabels.vision.predictor import Predictor
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSet:
-    """Images with true labels: a split of `store`, or else a folder."""
+    """An evaluation set is images with true labels: a split of `store`, or else files outside any store."""
 
     name: str
     store: Store | None
     files: Reader
     ids: Ids  # sorted
     truth: NDArray[np.object_]
-    trained_on: int  # how many more it has, which a model or one of its ancestors learnt from
+    trained_on: int  # how many were left out, because a model or one of its ancestors trained on them
+
+    def take(self, rows: NDArray[np.bool_] | Ids) -> "EvalSet":
+        """Return the set with only these rows."""
+        return replace(self, ids=self.ids[rows], truth=self.truth[rows])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Predictions:
-    """One for each image of an exam."""
+    """These are one model's top class and its probability, for each image of an evaluation set."""
 
-    right: NDArray[np.bool_]
+    labels: NDArray[np.object_]
     confs: NDArray[np.float32]  # NaN for an image that could not be read
     failures: list[Failure]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """Accuracies are fractions. The last four are None unless asked for."""
+    """These are one model's figures. Accuracies are fractions, and the last four are None unless asked for."""
 
     name: str
     accuracy: float
@@ -61,26 +66,46 @@ class Score:
     pgd: float | None = None
 
 
-class Sitting:
-    """Several models' marks, on the images of an exam that all of them could read."""
+@dataclass(frozen=True, kw_only=True)
+class ModelScores:
+    """These are several models' scores on the same images. The lists have one entry for each model, in order."""
 
-    def __init__(self, exam: EvalSet, classifiers: list[Classifier], marks: list[Predictions]) -> None:
-        usable = answered_by_all(marks)
-        self.exam = replace(exam, ids=exam.ids[usable], truth=exam.truth[usable])
-        self.unreadable = int((~usable).sum())
-        self._right = [each.right[usable] for each in marks]
-        self.scores = [
-            score(classifier, self.exam.truth, each.right[usable], each.confs[usable])
-            for classifier, each in zip(classifiers, marks, strict=True)
-        ]
+    eval_set: EvalSet  # without the images that could not be read
+    unreadable: int
+    failures: list[Failure]
+    scores: list[Score]  # empty if no image could be read
+    correct: list[NDArray[np.bool_]]
 
     def compare(self, model: int, baseline: int) -> Comparison:
-        """Two of them, by their places."""
-        return compare(self.scores[baseline].name, self._right[baseline], self.scores[model].name, self._right[model])
+        """Return the paired comparison of two of the models, given by index."""
+        return compare(self.scores[baseline].name, self.correct[baseline], self.scores[model].name, self.correct[model])
+
+    @property
+    def exam(self) -> EvalSet:
+        return self.eval_set
 
 
-def split_exam(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> EvalSet:
-    """A split's images that these models never learnt from."""
+def evaluate_models(
+    store: Store, names: Sequence[str], split: Split, device: torch.device, precision: str, reporter: Reporter
+) -> ModelScores | None:
+    """Score models on the images of a split that none of them trained on, reusing predictions that are stored.
+
+    Returns None if no such image can be read, or the first model knows none of their classes.
+    """
+    classifiers = [models.load(store, name) for name in names]
+    eval_set = from_split(Images(store), split, models.records_of(store, classifiers), reporter)
+    if not set(eval_set.truth) & set(classifiers[0].classes):
+        return None
+    make_predictor = partial(Predictor, device=device, precision=pick_precision(precision, device), reporter=reporter)
+    result = score_models(eval_set, classifiers, make_predictor, reporter, reuse=True)
+    return result if result.scores else None
+
+
+sit = evaluate_models
+
+
+def from_split(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> EvalSet:
+    """Return a split's images that these models never trained on."""
     rows = images.with_labels(split)
     seen = np.zeros(len(rows), bool)
     if records and len(rows):
@@ -95,62 +120,85 @@ def split_exam(images: Images, split: Split, records: Sequence[Model], reporter:
     )
 
 
-def sit(
-    store: Store, names: list[str], split: Split, device: torch.device, precision: str, reporter: Reporter
-) -> Sitting | None:
-    """Put a split to these models, unless their answers are kept. None if the first can't be scored on it."""
-    classifiers = [models.load(store, name) for name in names]
-    exam = split_exam(Images(store), split, models.records_of(store, classifiers), reporter)
-    if not set(exam.truth) & set(classifiers[0].classes):
-        return None
-    half = pick_precision(precision, device)
-    marks = [
-        _recalled(exam, each) or mark(exam, Predictor(each, device, half, reporter), reporter) for each in classifiers
+def score_models(
+    eval_set: EvalSet,
+    classifiers: Sequence[Classifier],
+    make_predictor: Callable[[Classifier], Predictor],
+    reporter: Reporter,
+    *,
+    reuse: bool,
+) -> ModelScores:
+    """Score classifiers on the images that all of them could read. With `reuse`, stored predictions will do."""
+    results = []
+    for classifier in classifiers:
+        stored = _stored_predictions(eval_set, classifier) if reuse else None
+        results.append(stored or _predict(eval_set, make_predictor(classifier), reporter))
+
+    readable = np.isfinite([result.confs for result in results]).all(0)
+    scored = eval_set.take(readable)
+    scores = [
+        score(classifier, scored.truth, result.labels[readable], result.confs[readable])
+        for classifier, result in zip(classifiers, results, strict=True)
+        if readable.any()
     ]
-    return Sitting(exam, classifiers, marks) if answered_by_all(marks).any() else None
+    return ModelScores(
+        eval_set=scored,
+        unreadable=int((~readable).sum()),
+        failures=sorted({failure for result in results for failure in result.failures}),
+        scores=scores,
+        correct=[result.labels[readable] == scored.truth for result in results],
+    )
 
 
-def mark(exam: EvalSet, predictor: Predictor, reporter: Reporter) -> Predictions:
-    """Answers about a split are kept, for the report and for later comparisons."""
-    classifier, count = predictor.classifier, len(exam.ids)
-    label_ids, confs = np.full(count, -1), np.full(count, np.nan, np.float32)
-    failed, done, task = list[Failure](), 0, f"Evaluating {classifier.name}"
-    reporter.advance(task, 0, count)
-    for prediction in predictor.predict(exam.files, exam.ids, top_k=1):
-        places = np.searchsorted(exam.ids, prediction.labels.ids)
-        label_ids[places], confs[places] = prediction.labels.top_ids[:, 0], prediction.labels.top_probs[:, 0]
-        failed += prediction.failures
-        done += len(places) + len(prediction.failures)
+def _predict(eval_set: EvalSet, predictor: Predictor, reporter: Reporter) -> Predictions:
+    """Run a model over the set. Its predictions on a split are stored, for the report and for later comparisons."""
+    classifier = predictor.classifier
+    count = len(eval_set.ids)
+    label_ids = np.zeros(count, np.int64)
+    confs = np.full(count, np.nan, np.float32)
+    failures: list[Failure] = []
+    task = f"Evaluating {classifier.name}"
+    done = 0
+    reporter.advance(task, done, count)
+    for batch in predictor.predict(eval_set.files, eval_set.ids, top_k=1):
+        rows = np.searchsorted(eval_set.ids, batch.labels.ids)
+        label_ids[rows] = batch.labels.top_ids[:, 0]
+        confs[rows] = batch.labels.top_probs[:, 0]
+        failures += batch.failures
+        done += len(rows) + len(batch.failures)
         reporter.advance(task, done, count)
-    answered, said = label_ids >= 0, np.array(classifier.classes, object)[label_ids]
-    if exam.store and answered.any():
-        table = pa.table([exam.ids, said, confs], schema=predictions.SCHEMA).filter(answered)
-        predictions.keep(exam.store, classifier.digest, exam.name, table)
-    return Predictions(right=answered & (said == exam.truth), confs=confs, failures=failed)
+
+    labels = np.array(classifier.classes, object)[label_ids]
+    readable = np.isfinite(confs)
+    if eval_set.store and readable.any():
+        table = pa.table([eval_set.ids, labels, confs], schema=predictions.SCHEMA).filter(readable)
+        predictions.keep(eval_set.store, classifier.digest, eval_set.name, table)
+    return Predictions(labels, confs, failures)
 
 
-def _recalled(exam: EvalSet, classifier: Classifier) -> Predictions | None:
-    """Marks from the answers that are kept, if they cover the exam."""
-    kept = predictions.read(exam.store, classifier.digest, exam.name, exam.ids) if exam.store else None
-    if kept is None or kept["label"].null_count:
+def _stored_predictions(eval_set: EvalSet, classifier: Classifier) -> Predictions | None:
+    """Return the model's stored predictions, if they cover the whole set."""
+    if eval_set.store is None:
         return None
-    return Predictions(right=kept["label"].to_numpy() == exam.truth, confs=kept["conf"].to_numpy(), failures=[])
-
-
-def answered_by_all(marks: list[Predictions]) -> NDArray[np.bool_]:
-    return np.asarray(np.isfinite([each.confs for each in marks]).all(0))
+    stored = predictions.read(eval_set.store, classifier.digest, eval_set.name, eval_set.ids)
+    if stored is None or stored["label"].null_count:
+        return None
+    return Predictions(stored["label"].to_numpy(), stored["conf"].to_numpy(), [])
 
 
 def score(
-    classifier: Classifier, truth: NDArray[np.object_], right: NDArray[np.bool_], confs: NDArray[np.float32] | None
+    classifier: Classifier, truth: NDArray[np.object_], labels: NDArray[np.object_], confs: NDArray[np.float32] | None
 ) -> Score:
+    """Return the figures of a model that predicted `labels`."""
+    correct = labels == truth
     names = list(dict.fromkeys([*classifier.classes, *truth]))
-    index = class_index_map(list(truth), names)
-    counts, hits = np.bincount(index, minlength=len(names)), np.bincount(index, right, len(names))
+    true_ids = class_index_map(list(truth), names)
+    counts = np.bincount(true_ids, minlength=len(names))
+    hits = np.bincount(true_ids, correct, len(names))
     return Score(
         name=classifier.name,
-        accuracy=float(right.mean()),
-        interval=wilson_interval(int(right.sum()), len(right)),
-        calibration_error=None if confs is None else calibration_error(confs, right),
+        accuracy=float(correct.mean()),
+        interval=wilson_interval(int(correct.sum()), len(correct)),
+        calibration_error=None if confs is None else calibration_error(confs, correct),
         classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
     )

@@ -26,7 +26,7 @@ class ErrorCounts:
     """One model's mistakes or flips, by kind and severity."""
 
     events: dict[str, dict[int | None, list[np.ndarray]]] = field(default_factory=lambda: defaultdict(dict))
-    right: list[np.ndarray] = field(default_factory=list)
+    labels: list[np.ndarray] = field(default_factory=list)
     truth: list[np.ndarray] = field(default_factory=list)
 
     def levels(self, kind: str) -> dict[int | None, float]:
@@ -52,10 +52,11 @@ def tally(trials: Suite, predictors: list[Predictor], reporter: Reporter) -> lis
             classifier = predictor.classifier
             whole = replace(classifier.preprocessing, crop_pct=1.0)  # they are cropped already
             said = predictor.classify(whole.crop(pixels.to(predictor.device)))
-            right = np.array(classifier.classes, object)[said] == truth
+            labels = np.array(classifier.classes, object)[said]
+            right = labels == truth
             each.events[kind].setdefault(severity, []).append(~right if severity else perturbations.flips(said, kind))
             # A sequence's frames are far from independent, so it is marked on its first.
-            each.right.append(right[: len(truth)])
+            each.labels.append(labels[: len(truth)])
             each.truth.append(truth)
         done += len(truth)
         reporter.advance(task, done, trials.total)

@@ -25,8 +25,9 @@ from nslabels.selection import leaks
 from nslabels.store import manifests, tables
 from nslabels.trainer.kernels import FasterConvolutions
 from nslabels.vision import winograd
-from nslabels.vision.backend import folded, serving_network
+from nslabels.vision.backend import folded
 from nslabels.vision.models import Classifier
+from nslabels.vision.predictor import Predictor
 
 
 def with_statistics(network):
@@ -106,7 +107,7 @@ def test_every_kind_of_head_stays_in_full_precision(name):
     size, network = 224 if "levit" in name else 32, timm.create_model(name, num_classes=3)
     classifier = Classifier(name=name, network=network, classes=CLASSES, preprocessing=view(size))
     with torch.autocast("cpu", torch.bfloat16):
-        served = serving_network(classifier, torch.device("cpu"), "bf16", features=False)
+        served = Predictor(classifier, torch.device("cpu"), "bf16", nslabels.progress.Reporter())._fast
         assert served(torch.zeros(1, 3, size, size)).dtype == torch.float32
 
 

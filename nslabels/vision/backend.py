@@ -15,21 +15,18 @@ from nslabels.errors import first_line
 from nslabels.progress import Reporter
 from nslabels.vision import winograd
 from nslabels.vision.device import DTYPES
-from nslabels.vision.models import Classifier
-from nslabels.vision.preprocessing import Normalize
+from nslabels.vision.preprocessing import Normalize, Preprocessing
 
 # How deep the middle features are. The last ones have learnt to put every image near some class, foreign or not.
 _MIDDLE = 0.7
 
 
-def serving_network(classifier: Classifier, device: torch.device, precision: str, *, features: bool) -> nn.Module:
-    """A copy that takes pixels on the 0 to 255 scale."""
-    view, network = classifier.preprocessing, classifier.network
-    whole = nn.Sequential(Normalize(view), WithFeatures(network) if features else network)
-    if classifier.columns is not None:
-        whole.append(_Columns(classifier.columns))
-    head = network.get_classifier()  # type: ignore[operator]
-    in_head = {module for part in (head if isinstance(head, tuple) else [head]) if part for module in part.modules()}
+def inference_copy(
+    network: nn.Module, view: Preprocessing, device: torch.device, precision: str, head: list[nn.Module]
+) -> nn.Module:
+    """Return a copy of a network that takes pixels on the 0 to 255 scale."""
+    whole = nn.Sequential(Normalize(view), network)
+    in_head = {module for part in head for module in part.modules()}
     head_names = {name for name, module in whole.named_modules() if module in in_head}
     served: Any = folded(whole, view.size).requires_grad_(False)
     for name, module in list(served.named_modules()) if precision != "fp32" else ():
@@ -73,15 +70,6 @@ class _FullPrecision(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             logits: torch.Tensor = self.inner(x.float())
         return logits
-
-
-class _Columns(nn.Module):
-    def __init__(self, columns: list[int]) -> None:
-        super().__init__()
-        self.columns = nn.Buffer(torch.tensor(columns))
-
-    def forward(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits[:, self.columns]
 
 
 _TOLERANCE = 1e-4  # of the largest output

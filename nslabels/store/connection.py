@@ -3,10 +3,13 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NewType
 
 import duckdb
 
 Connection = duckdb.DuckDBPyConnection
+# The name of a table or view on a connection. Whoever defines one returns it, and whoever reads one is given it.
+Relation = NewType("Relation", str)
 
 
 @contextmanager
@@ -28,6 +31,12 @@ def connect() -> Iterator[Connection]:
         yield db
 
 
+def register(db: Connection, name: str, rows: object) -> Relation:
+    """Make an Arrow or Lance table readable in SQL, without copying it."""
+    db.register(name, rows)
+    return Relation(name)
+
+
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
@@ -37,11 +46,11 @@ def literal(text: str) -> str:
 
 
 def array(values: Iterable[object]) -> str:
-    """A list of numbers, as SQL."""
+    """Return the SQL for a list of numbers."""
     return "[" + ", ".join(map(str, values)) + "]"
 
 
 def define(db: Connection, variable: str, texts: list[str]) -> str:
-    """Hold users' text in a variable, out of the SQL. Returns the expression for it: a list that counts from 1."""
+    """Keep users' text in a variable, out of the SQL, and return the expression for that list. It counts from 1."""
     db.execute(f"SET VARIABLE {variable} = ?::VARCHAR[]", [texts])
     return f"getvariable('{variable}')"

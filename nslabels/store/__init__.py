@@ -3,12 +3,14 @@
 import os
 import uuid
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, listing, require
 from nslabels.options.base import Location
 from nslabels.store.catalog import Catalog
+from nslabels.store.class_changes import ClassChanges
 from nslabels.store.records import ClassList, Header, Iteration, Manifest, Model
 
 FORMAT = 2
@@ -52,6 +54,12 @@ class Store:
     def header(self) -> Header:
         return self.catalog.all(Header)[0]
 
+    @property
+    def writable(self) -> bool:
+        """Whether this user may write here. A bucket can't be asked without writing to it, so it counts as writable."""
+        folders = self.path, f"{self.uri('catalog')}/_versions"
+        return fs.is_remote(self.path) or all(os.access(folder, os.W_OK) for folder in folders)
+
     def create(self, *, demo: bool = False) -> None:
         """Make the store, unless it is there."""
         others = {name for name in fs.children(self.path) if not name.startswith(".")} - {"catalog.lance"}
@@ -76,8 +84,13 @@ class Store:
         if self.header.format < FORMAT:
             self.catalog.put(lambda: replace(self.header, format=FORMAT))
 
+    @cached_property
+    def class_changes(self) -> ClassChanges:
+        return ClassChanges()
+
     def classes(self, key: str) -> list[str]:
-        return self.catalog.get(ClassList, key).names
+        """Return a stored class list, by today's names."""
+        return self.class_changes.renamed(self.catalog.get(ClassList, key).names)
 
     def keep_classes(self, names: list[str]) -> str:
         """Store a class list, once however many iterations and models share it, and return its key."""

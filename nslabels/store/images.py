@@ -74,6 +74,15 @@ class Images:
     def count(self) -> int:
         return 0 if self.stored is None else self.stored.count_rows()
 
+    @property
+    def version(self) -> int:
+        """The number with which `Images(store, version)` gives this state back, decisions included."""
+        return self.table.version
+
+    def pin(self) -> int:
+        """Keep this state from `gc`, and return its version. Call it before a record names that version."""
+        return tables.pin(self.table)
+
     @cached_property
     def by_id(self) -> tables.ById:
         return tables.ById(self.table)
@@ -112,23 +121,39 @@ class Images:
     def _prefixes(self) -> pa.Array:
         return pa.array(["", *prefixes(self.store)])
 
+    def labeled(self) -> pa.Table:
+        """Return `id` and `label` of the images to learn from, in id order.
+
+        They are the labelled split and the pool images that people have labelled, less all that are excluded.
+        """
+        return self._labeled
+
+    @cached_property
+    def _labeled(self) -> pa.Table:
+        rows = self.read(["true_label", "human_label"], KNOWN)
+        return pa.table({"id": rows["id"], "label": pc.coalesce(rows["human_label"], rows["true_label"])})
+
     def class_counts(self) -> Counter[str]:
         """How many labelled images each class has to train on."""
         return self._class_counts
 
     @cached_property
     def _class_counts(self) -> Counter[str]:
-        counts = pc.value_counts(self.with_labels("labeled")["true_label"]).to_pylist()
+        counts = pc.value_counts(self.labeled()["label"]).to_pylist()
         return Counter({row["values"]: row["counts"] for row in counts})
 
-    def require_classes(self, classes: list[str], owner: str, mend: str) -> None:
-        """Refuse a class list that is not the labelled set's, in whatever order."""
+    def require_classes(self, classes: list[str], owner: str, hint: str) -> None:
+        """Refuse a class list that is not the labelled split's, in whatever order.
+
+        It may also have classes that people have given to pool images. Those alone never rule a list out.
+        """
+        in_split = set(self.with_labels("labeled")["true_label"].unique().to_pylist())
         labeled = sorted(self.class_counts())
         require(
-            not labeled or set(labeled) == set(classes),
+            not in_split or in_split <= set(classes) <= set(labeled),
             f"{owner} and the labelled images have different classes.\n"
             f"  {owner} ({len(classes):,}): {_unshared_first(classes, labeled)}\n"
-            f"  labelled images ({len(labeled):,}): {_unshared_first(labeled, classes)}\n{mend}",
+            f"  labelled images ({len(labeled):,}): {_unshared_first(labeled, classes)}\n{hint}",
         )
 
 

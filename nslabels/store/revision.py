@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.store import tables
+from nslabels.store import Store, tables
 from nslabels.store.connection import connect, identifier
 from nslabels.store.images import SCHEMA, Images
 from nslabels.store.records import Grouping
@@ -96,6 +96,11 @@ def edit(images: Images, ids: tables.Ids, **values: object) -> None:
         column = value if isinstance(value, pa.Array | pa.ChunkedArray) else pa.repeat(value, len(rows))
         rows = rows.set_column(rows.schema.get_field_index(name), field, column.cast(field.type))
     revise(images, rows)
+
+
+def mark_near_copies(store: Store, ids: tables.Ids, twins: tables.Ids) -> None:
+    """Record that each of `ids` looks like the held-out image at its place in `twins`."""
+    edit(Images(store), ids, near_copy_of=pa.array(twins))
 
 
 def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -25,7 +25,7 @@ from helpers import (
 )
 from nslabels import NslabelsError, Progress
 from nslabels.store import labels
-from nslabels.vision import backend, predictor
+from nslabels.vision import backend, encoder
 
 LETTERS = list("abcde")
 
@@ -141,7 +141,7 @@ def interrupt_after(images):
 
 def test_an_interrupted_iteration_is_hidden_and_then_resumed(taught, monkeypatch):
     monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
-    monkeypatch.setattr(predictor, "BLOCK", 16)
+    monkeypatch.setattr(encoder, "BLOCK", 16)
     with pytest.raises(KeyboardInterrupt):
         nslabels.infer(batch_size=4, progress=interrupt_after(50))
     assert rows("SELECT iteration, complete FROM iterations") == [(1, True), (2, False)]

@@ -1,4 +1,4 @@
-"""What `infer` wrote."""
+"""What `embed` and `infer` wrote."""
 
 from __future__ import annotations
 
@@ -6,9 +6,24 @@ from typing import TYPE_CHECKING
 
 from nslabels.cli.output import QUERY, Commands
 from nslabels.cli.render.images import add
+from nslabels.options.inference import DEFAULT_BACKBONE
 
 if TYPE_CHECKING:
+    from nslabels.vision.embed import Embedded
     from nslabels.vision.infer import Inferred
+
+
+def embed(result: Embedded) -> Commands:
+    features = f"features from {result.model} at {result.img_size} px"
+    if result.embedded:
+        print(
+            f"Embedded {result.embedded:,} images ({result.embedded / result.seconds:,.0f} images/s on {result.device} "
+            f"in {result.precision}). {result.images:,} have {features}."
+        )
+    else:
+        print(f"Nothing to embed: {result.images:,} images have {features}.")
+    model = [] if result.model == DEFAULT_BACKBONE else ["--model", result.model]
+    return [["train", "--frozen", *model]]
 
 
 def infer(result: Inferred) -> Commands:

@@ -6,6 +6,33 @@ from typing import Annotated, Any
 from nslabels.options.base import Location, Option
 from nslabels.options.shared import TOP_K, BatchSize, JobOptions, KeepCrops, TopK
 
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedOptions(JobOptions):
+    """Cache a backbone's features for every image that lacks them. Other commands do this as they need to."""
+
+    examples = ("nslabels embed", "nslabels embed --model resnet50.a1_in1k --img-size 160")
+
+    model: Annotated[
+        str | None,
+        Option(
+            "The backbone: a timm name with a weights tag, hf-hub:owner/repo, a folder or a stored model. Default: "
+            f"{DEFAULT_BACKBONE}."
+        ),
+    ] = None
+    img_size: Annotated[
+        int | None,
+        Option(
+            "The side in pixels that images are resized to. Default: that of the backbone's stored features, else by "
+            "the images and the device.",
+            min=8,
+            max=2048,
+        ),
+    ] = None
+    batch_size: BatchSize = None
+
 
 @dataclass(frozen=True)
 class InferOptions(JobOptions):

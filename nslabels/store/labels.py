@@ -31,9 +31,24 @@ SCHEMA = pa.schema(
         "flips": pa.int32(),
     }
 )
-# A commit is due at whichever comes first: the first bounds what a kill can lose, the second bounds memory.
-COMMIT_SECONDS = 30.0
-COMMIT_BYTES = 128 << 20
+_OTHER_BYTES = 32  # in a row, besides its top classes
+COMMIT_SECONDS = 30.0  # bounds what a kill can lose
+COMMIT_BYTES = 128 << 20  # bounds memory
+
+
+class CommitTimer:
+    """Says when the rows that a writer holds have waited long enough, or grown large enough, to be committed."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._started = time.monotonic()
+
+    @property
+    def due(self) -> bool:
+        return self._bytes > COMMIT_BYTES or time.monotonic() - self._started > COMMIT_SECONDS
+
+    def add(self, size: int) -> None:
+        self._bytes += size
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ def open_labels(store: Store, iteration: Iteration) -> tables.Table:
 
 
 def id_digest(table: tables.Table) -> str:
-    """Equal for two tables that have the same images in the same order."""
+    """Return a digest that is equal for two tables that have the same images in the same order."""
     digest = xxhash.xxh3_128()
     for batch in table.to_batches(columns=["id"], batch_size=tables.SCAN_ROWS, scan_in_order=True):
         digest.update(batch["id"].to_numpy())
@@ -61,34 +76,34 @@ def id_digest(table: tables.Table) -> str:
 
 
 def rest_share(top_probs: NDArray[Any], classes: int) -> NDArray[Any]:
-    """(n, 1): the probability of each class outside the top k, which share the remaining mass evenly."""
+    """Return the (n, 1) probability of each class outside the top k. Those share the remaining mass evenly."""
     others = classes - top_probs.shape[1]
-    rest: NDArray[Any] = (1 - top_probs.sum(1, keepdims=True)).clip(0) / max(others, 1) * (others > 0)
-    return rest
+    remaining: NDArray[Any] = (1 - top_probs.sum(1, keepdims=True)).clip(0)
+    return remaining / others if others > 0 else np.zeros_like(remaining)
 
 
 def probabilities(top_ids: NDArray[Any], top_probs: NDArray[Any], classes: int) -> NDArray[Any]:
-    """(n, classes): whole distributions, rebuilt from their top k."""
+    """Return whole (n, classes) distributions, rebuilt from their top k."""
     dense = np.repeat(rest_share(top_probs, classes), classes, axis=1)
     np.put_along_axis(dense, top_ids, top_probs, axis=1)
     return dense
 
 
 def class_index_map(names: list[str], into: list[str]) -> tables.Ids:
-    """For each of `names`, its index in `into`, or -1."""
+    """Return the index in `into` of each of `names`, or -1."""
     index = {name: position for position, name in enumerate(into)}
     return np.array([index.get(name, -1) for name in names], np.int64)
 
 
 def on_val(images: Images, labels: tables.ById, classes: list[str]) -> tuple[tables.Ids, tables.Ids]:
-    """The true and the given label ids of the val images that `labels` has. A class that it lacks is -1."""
+    """Return the true and the predicted label ids of the val images in `labels`. A class that it lacks is -1."""
     val = images.with_labels("val")
-    said = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
-    return class_index_map(val["true_label"].to_pylist(), classes)[said >= 0], said[said >= 0]
+    predicted = labels.take(val["id"].to_numpy(), ["label_id"])["label_id"].fill_null(-1).to_numpy()
+    return class_index_map(val["true_label"].to_pylist(), classes)[predicted >= 0], predicted[predicted >= 0]
 
 
 def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iteration:
-    """The record of the next iteration, as yet without a number. `teacher` is its fields that describe that."""
+    """Return the next iteration's record, as yet without a number. `teacher` has the fields about its teacher."""
     complete = images.store.complete_iterations()
     previous = complete[-1].number if complete else None
     key = ClassList(names=classes).key
@@ -111,10 +126,12 @@ class LabelWriter:
     """
 
     def __init__(self, store: Store, iteration: Iteration, classes: list[str]) -> None:
-        self._store, self.iteration, self._classes = store, iteration, classes
+        self.iteration = iteration
+        self._store = store
+        self._classes = classes
         self._table = tables.find(store.uri(iteration.table)) if iteration.number else None
         self._waiting: list[SoftLabels] = []
-        self._bytes, self._since = 0, time.monotonic()
+        self._timer = CommitTimer()
         self.done = np.empty(0, np.int64) if self._table is None else tables.ids(self._table)
         self._previous = None
         if (previous := store.catalog.find(Iteration, iteration.previous or 0)) and previous.complete:
@@ -127,12 +144,12 @@ class LabelWriter:
 
     @property
     def due(self) -> bool:
-        return self._bytes > COMMIT_BYTES or time.monotonic() - self._since > COMMIT_SECONDS
+        return self._timer.due
 
     def add(self, labels: SoftLabels) -> None:
         if len(labels.ids):
             self._waiting.append(labels)
-            self._bytes += labels.top_ids.nbytes + labels.top_probs.nbytes + 32 * len(labels.ids)
+            self._timer.add(labels.top_ids.nbytes + labels.top_probs.nbytes + _OTHER_BYTES * len(labels.ids))
 
     def claim(self) -> Iteration:
         self.iteration = claim(self._store, self.iteration, self._classes)
@@ -141,7 +158,8 @@ class LabelWriter:
     def write(self) -> list[FragmentMetadata]:
         """Write what is waiting, for `publish`. That may happen in another process."""
         fragments = tables.write(self._store.uri(self.claim().table), self._rows()) if self._waiting else []
-        self._waiting, self._bytes, self._since = [], 0, time.monotonic()
+        self._waiting = []
+        self._timer = CommitTimer()
         return fragments
 
     def publish(self, fragments: list[FragmentMetadata]) -> None:

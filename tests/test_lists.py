@@ -121,13 +121,11 @@ def test_missing_files_can_be_recorded_instead():
         (CLEAN + "b.png,NA,1,B,4,5,6,true\n", "line 5: 8 cells under 7 headers"),
         (CLEAN + '"b.png,NA\n', "line 5: can't be read as CSV"),
         ('path,label\nb.png,"a\nb"\n', "line 2: label .* has a line break"),
-        ("b.png,NA\n", "needs a header row"),
         ("", "needs a header row"),
         ("path,label\n", "has no rows"),
         ("path,species\nb.png,a\n", "--label-column: path, species"),
         ("path,class,category\nb.png,a,b\n", "More than one column"),
         ("path,label,Label\nb.png,a,b\n", "more than one column called label"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_bad_list_names_the_cause_and_adds_nothing(text, message):

@@ -23,13 +23,25 @@ _PLAIN_NUMBER = r"-[1-9]\d{0,10}"
 FORMULAS = f"'*(?:{_FORMULA})"
 RISKS = f"'*(?:{_FORMULA}|{_REWRITTEN})"
 
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_SPREADSHEET_ERROR = re.compile(
+    r"#(N/A|N/D|N/B|NV|\u041d/\u0414|GETTING_DATA|[¡¿]?[^\W\d_a-z]{3,}(/0)?[!?])|<NA>|Err:\d{3}"
+)
+_SPACES = re.compile(r"[ \xa0\u1680\u2000-\u200a\u202f\u205f\u3000]+")
+# The joiners shape letters in Persian and Indic scripts and join emoji, so they go only beside ASCII or at an end.
+_INVISIBLE = re.compile(
+    r"[\xad\u034f\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+    r"|(?<![^\x00-\x7f])[\u200c\u200d]+|[\u200c\u200d]+(?![^\x00-\x7f])"
+)
+_COMPATIBILITY_FORMS = re.compile(r"[\ufb00-\ufb06\uff10-\uff19\uff21-\uff3a\uff41-\uff5a\uff66-\uff9f]+")
+
 _WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
 _REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
 _LOCAL_DATE = rf"\d{{1,2}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{2,4}}.*|\d{{4}}[/.]\d{{1,2}}[/.]\d{{1,2}}.*"
 
 
 def guarded(cells: pa.Array, risks: str) -> pa.Array:
-    """An apostrophe in front is the spreadsheets' own mark for text."""
+    """Return the cells with an apostrophe, the spreadsheets' own mark for text, before those that match `risks`."""
     risky = _matches(cells, risks)
     if not pc.any(risky).as_py():
         return cells
@@ -42,7 +54,7 @@ def unguarded(cells: pa.Array) -> pa.Array:
 
 
 def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Any column of single values as text, with null for an empty cell."""
+    """Return any column of single values as text, with null for an empty cell."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
     require(not pa.types.is_nested(column.type), f"A column holds {column.type} where each row needs a single value.")
@@ -81,14 +93,14 @@ def _all(cells: pa.ChunkedArray, pattern: str) -> bool:
 
 
 def _plain_digits(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Full-width digits and the typographer's minus, as ASCII."""
+    """Return the cells with full-width digits and the typographer's minus as ASCII."""
     if pc.all(pc.string_is_ascii(cells)).as_py():
         return cells
     return pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\N{MINUS SIGN}", "-")
 
 
 def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
-    """Numbers from 0 to 1, as 0.9, 0,9 or 90%. What is no number comes back as NaN."""
+    """Read numbers written as 0.9, 0,9 or 90%. What is no number comes back as NaN."""
     if not pa.types.is_string(column.type) and not pa.types.is_large_string(column.type):
         with suppress(pa.ArrowException):
             return np.asarray(column.cast(pa.float64()).to_numpy(), np.float64)
@@ -101,9 +113,23 @@ def fractions(column: pa.ChunkedArray) -> NDArray[np.float64]:
     return np.where(percent, values / 100, values)
 
 
-CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+def is_error(cell: str) -> bool:
+    """Tell whether a cell is a spreadsheet's error, such as `#N/A`, in any of the common languages."""
+    return bool(_SPREADSHEET_ERROR.fullmatch(cell))
+
+
+def clean_name(text: str) -> str:
+    """Return the one spelling of all those that look the same.
+
+    Accents are composed, ligatures and full-width letters are plain, invisible characters are dropped, and any run
+    of spaces is one plain space.
+    """
+    if not text.isascii():
+        text = _COMPATIBILITY_FORMS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return _SPACES.sub(" ", text).strip()
 
 
 def class_name(text: str) -> str:
-    """macOS decomposes accents in folder names; the class is the same."""
-    return unicodedata.normalize("NFC", text)
+    """Return the class that a folder's name or a cell stands for."""
+    return clean_name(text)

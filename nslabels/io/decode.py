@@ -11,11 +11,9 @@ import xxhash
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from nslabels.errors import first_line
-from nslabels.io.high_bit_depth import Deep, read_deep
+from nslabels.io.high_bit_depth import HighBitDepthImage, read_high_bit_depth
 from nslabels.limits import MAX_PIXELS, BadImage, check_pixels
 
-_EXTENSIONS = ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .mpo .pgm .png .pnm .ppm .tif .tiff .webp"
-EXTENSIONS = frozenset(_EXTENSIONS.split())
 # Pillow knows more, but some of those hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
@@ -43,7 +41,7 @@ def content_hash(data: bytes) -> str:
 def examine(data: bytes) -> Facts:
     """Check that `data` is a whole image, or raise `BadImage`."""
     with _opened(data) as image:
-        if isinstance(image, Deep):
+        if isinstance(image, HighBitDepthImage):
             return Facts(*_upright(image.samples.shape[1::-1], image.orientation), depth=(image.kind, image.white))
         # A JPEG that ends properly is spared the decoding, which would be most of the cost of `add`.
         whole_jpeg = image.format == "JPEG" and data.endswith(_END_OF_JPEG)
@@ -54,14 +52,17 @@ def examine(data: bytes) -> Facts:
 
 
 def decode(data: bytes, whites: Mapping[str, float], shrink: int = 1) -> Image.Image:
-    """The image in RGB as a viewer shows it: upright, first frame, transparency over white.
+    """Return the image in RGB as a viewer shows it: upright, first frame, transparency over white.
 
-    `whites` is its source's scale for each kind of deep image. It comes back `shrink` times smaller, which for a
-    JPEG skips most of the decoding.
+    `whites` is its source's scale for each kind of high-bit-depth image. It comes back `shrink` times smaller,
+    which for a JPEG skips most of the decoding.
     """
     with _opened(data) as opened:
-        image = opened.to_8_bits(whites.get(opened.kind) or opened.white) if isinstance(opened, Deep) else opened
-        if shrink > 1 and image.draft(None, (image.width // shrink, image.height // shrink)):
+        if isinstance(opened, HighBitDepthImage):
+            image = opened.to_8_bits(whites.get(opened.kind) or opened.white)
+        else:
+            image = opened
+        if shrink > 1 and image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink))):
             shrink = 1
         ImageOps.exif_transpose(image, in_place=True)
         image = _to_rgb(image)
@@ -80,16 +81,16 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image | Deep]:
+def _opened(data: bytes) -> Iterator[Image.Image | HighBitDepthImage]:
     try:
-        if deep := read_deep(data):
+        if deep := read_high_bit_depth(data):
             yield deep
             return
         heic = data[4:12] in _HEIC_BRANDS and b"avif" not in data[8:32]
         with Image.open(io.BytesIO(data), formats=_heic_formats() if heic else _FORMATS) as image:
             check_pixels(*image.size)
             is_deep = image.mode.startswith(("I", "F"))
-            yield Deep(str(image.format), np.atleast_3d(np.asarray(image))) if is_deep else image
+            yield HighBitDepthImage(str(image.format), np.atleast_3d(np.asarray(image))) if is_deep else image
     except BadImage:
         raise
     except UnidentifiedImageError:

@@ -21,7 +21,9 @@ for _library in ("imagecodecs", "tifffile"):  # they remark on harmless oddities
 
 
 @dataclass(frozen=True)
-class Deep:
+class HighBitDepthImage:
+    """The samples of an image with more than 8 bits for each, before they are scaled."""
+
     format: str
     samples: NDArray[Any]  # (h, w, 1 to 4): grey or RGB, then any alpha
     orientation: int = 1
@@ -29,7 +31,7 @@ class Deep:
 
     @property
     def kind(self) -> str:
-        """Within a source, images of one kind share one scale."""
+        """Its format and type of sample. Within a source, images of one kind share one scale."""
         floating = "floating-point " if self.samples.dtype.kind == "f" else ""
         return f"{floating}{'grey' if self._colour.shape[2] == 1 else 'colour'} {self.format}"
 
@@ -45,7 +47,8 @@ class Deep:
 
     def to_8_bits(self, white: float) -> Image.Image:
         opaque = 1 if self.samples.dtype.kind == "f" else np.iinfo(self.samples.dtype).max
-        colours, bands = self._colour.shape[2], []
+        colours = self._colour.shape[2]
+        bands = []
         for index in range(self.samples.shape[2]):
             levels = np.nan_to_num(self.samples[..., index].astype(np.float32), copy=False)
             levels *= 255 / (white if index < colours else opaque)
@@ -56,19 +59,19 @@ class Deep:
         return image
 
 
-def read_deep(data: bytes) -> Deep | None:
-    """The samples of a deep PNG or TIFF; None for any other file."""
+def read_high_bit_depth(data: bytes) -> HighBitDepthImage | None:
+    """Return the samples of a PNG or TIFF with more than 8 bits for each, and None for any other file."""
     if data.startswith(_TIFF):
         return _read_tiff(data)
     if data.startswith(_PNG) and data[24:25] == b"\x10":
         import imagecodecs
 
         check_pixels(*struct.unpack(">II", data[16:24]))
-        return Deep("PNG", np.atleast_3d(imagecodecs.png_decode(data)))
+        return HighBitDepthImage("PNG", np.atleast_3d(imagecodecs.png_decode(data)))
     return None
 
 
-def _read_tiff(data: bytes) -> Deep | None:
+def _read_tiff(data: bytes) -> HighBitDepthImage | None:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
@@ -91,4 +94,4 @@ def _read_tiff(data: bytes) -> Deep | None:
         samples = page.asarray(maxworkers=1)
         samples = np.moveaxis(samples, 0, -1) if page.axes.startswith("S") else np.atleast_3d(samples)
         orientation = int(page.tags.valueof("Orientation", 1))
-        return Deep("TIFF", samples, orientation, page.photometric == model.MINISWHITE)
+        return HighBitDepthImage("TIFF", samples, orientation, page.photometric == model.MINISWHITE)

@@ -1,6 +1,7 @@
 """From the paths that a table gives to files, and to images in the store."""
 
 import os
+import re
 import unicodedata
 from itertools import chain
 from pathlib import Path
@@ -15,12 +16,19 @@ from nslabels.options.base import Location
 from nslabels.threads import map_ahead
 
 COLUMN_NAMES = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image", "img")
+_EXTENSIONS = ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .mpo .pgm .png .pnm .ppm .tif .tiff .webp"
+EXTENSIONS = frozenset(_EXTENSIONS.split())
+IMAGE_SUFFIX = "(?:" + "|".join(map(re.escape, sorted(EXTENSIONS))) + ")"
 _SAMPLE = 1000
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
+def is_image_path(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in EXTENSIONS
+
+
 def absolute(written: pa.ChunkedArray, base: str) -> pa.ChunkedArray:
-    """Paths as the store spells them. Windows separators count as ours."""
+    """Return paths as the store spells them. Windows separators count as ours."""
     paths = pc.replace_substring(written, "\\", "/")
     joined = pc.binary_join_element_wise(os.path.join(base, ""), paths, "")
     paths = pc.if_else(pc.or_(pc.starts_with(paths, "/"), pc.starts_with(paths, fs.S3)), paths, joined)
@@ -41,7 +49,7 @@ def unslashed(folder: str) -> str:
 
 
 def common_folder(paths: pa.Array | pa.ChunkedArray) -> str:
-    """The deepest folder above all of `paths`, ending in a separator."""
+    """Return the deepest folder above all of `paths`, ending in a separator."""
     ends = pc.min_max(paths).as_py()
     shared = os.path.commonprefix(list(ends.values()))  # noqa: RUF071 (commonpath would break s3://)
     folder: str = shared[: shared.rfind("/") + 1]
@@ -50,7 +58,7 @@ def common_folder(paths: pa.Array | pa.ChunkedArray) -> str:
 
 
 def on_disk(path: str) -> str | None:
-    """The file's path as the disk spells it, if it exists: macOS writes accents as separate marks."""
+    """Return the file's path as the disk spells it, if it exists: macOS writes accents as separate marks."""
     others = () if path.isascii() else (unicodedata.normalize(form, path) for form in _FORMS)
     return next(filter(fs.is_file, chain([path], others)), None)
 
@@ -61,7 +69,7 @@ def all_on_disk(paths: list[str]) -> list[str | None]:
 
 
 def base_on_disk(written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
-    """What relative paths start from: `root`, else the table's folder, or the working one if the files are there."""
+    """Return what relative paths start from: `root`, or whichever of the table's and the working folder has them."""
     sample = sample_paths(written)
     return max(
         candidate_bases(table, root), key=lambda base: sum(map(bool, all_on_disk(absolute(sample, base).to_pylist())))

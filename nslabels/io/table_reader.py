@@ -1,78 +1,66 @@
-"""Reading a table from CSV, TSV, JSON Lines or Parquet, with the line that each row came from."""
+"""Reading a table from a file or from memory, with the line that each row came from."""
 
-import csv
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from nslabels.errors import NslabelsError, first_line, listing, require
-from nslabels.io import cells
-from nslabels.io.cells import class_name
-from nslabels.limits import check_classes
+from nslabels.io import cells, excel, headers, json_tables
+from nslabels.io.class_files import read_classes as read_classes
+from nslabels.io.headers import Header, Row, column_key
+from nslabels.io.paths import is_image_path
+from nslabels.io.text import InputFile, parse_json
 from nslabels.options.base import Location
 
 LINE = " line"  # no header can be this, since they are stripped
 PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson")
-_TEXT = (".csv", ".tsv", ".txt", ".tab")
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30  # rows
+_TEXT = (".csv", ".tsv", ".txt", ".tab", ".lst")
+SUFFIXES = (*PARQUET, *_JSON_LINES, ".json", *_TEXT, *excel.SUFFIXES)
 _VALUES_AT_ONCE = 1 << 22
 
-# A cell may hold the probabilities of 100,000 classes.
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
+class TableReader:
+    """A table in which the column `key` names images. `columns` has the names that all its columns go by.
 
-def column_key(header: str) -> str:
-    """Headers match whatever their case and spacing."""
-    return re.sub(r"[\s-]+", "_", header.strip().lower())
-
-
-class Sheet:
-    """A table that has a column with one of the names `keys`: `key` is the first that it has.
-
-    Parquet is `typed`. In the other formats every cell is stripped text, or null if it is empty.
+    Parquet and tables in memory are `typed`. In the other formats every cell is stripped text, or null if it is empty.
     """
 
-    def __init__(self, source: Location | Any, keys: Sequence[str]) -> None:
-        """`source` is a file, or a table in memory, which is read as Parquet is."""
-        self._keys, self._held = [column_key(key) for key in keys], _in_memory(source)
-        self.path = Path("table" if self._held else source).expanduser()
-        self._suffix = PARQUET[0] if self._held else self.path.suffix.lower()
-        require(self._held or self.path.is_file(), f"There is no file {self.path}.")
-        require(
-            self._suffix in (*PARQUET, *_JSON_LINES, *_TEXT),
-            f"{self.path} is of no kind that can be read. Save a table as CSV, TSV, JSON Lines or Parquet.",
-        )
-        self.typed = self._suffix in PARQUET
-        self.unit = "row" if self.typed else "line"
-        if self.typed:
-            headers = (self._held or open_parquet(self.path)).schema_arrow.names
-        elif self._suffix in _JSON_LINES:
-            headers = list(dict.fromkeys(column_key(name) for _, row in self._objects() for name in row))
-        else:
-            self._delimiter, self._header_line, headers = self._find_header()
-        self._headers = [column_key(header) for header in headers]
-        self.columns = [name for name in self._headers if name and not name.startswith("__index_level")]
+    def __init__(
+        self, source: Location | Any, keys: Sequence[str], *, id_keys: Sequence[str] = (), exact: bool = False
+    ) -> None:
+        """Open a file, an `InputFile` or a table in memory.
+
+        `key` is the first of `keys` that the table has. Unless `exact`, the next best is a column of image file names,
+        and then one of `id_keys`. Given those, a text file that has none of these is taken to have no header.
+        """
+        self._keys = list(map(column_key, keys))
+        self._id_keys = [] if exact else list(id_keys)
+        self._exact = exact
+        self._file = _input_file(source)
+        self.path = self._file.path
+        self.typed = not self.path.suffix or self._file.suffix in PARQUET
+        self.unit = "line" if self._file.suffix in (*_TEXT, *_JSON_LINES) else "row"
+        self._text_rows: Callable[[], Iterator[Row]]
+        header = self._open()
+        self.has_header = not header.invented
+        self._names = list(map(column_key, header.titles))
+        self.key = self._names[header.key]
+        self.columns = [name for name in self._names if name and not name.startswith("__index_level")]
+        self.titles = dict(zip(self._names, header.titles, strict=True))
         twice = [name for name, count in Counter(self.columns).items() if count > 1]
         require(not twice, f"{self.path} has more than one column called {listing(twice)}. Rename one.")
-        key = next((key for key in self._keys if key in self.columns), None)
-        if key is None:
-            raise NslabelsError(f"{self.path} needs a column called {self._keys[0]}. It has: {listing(self.columns)}.")
-        self.key = key
 
     def choose(self, asked: str | None, usual: Sequence[str], option: str) -> str | None:
-        """The column `asked` for, or else the one with a `usual` name, of which the first is never in doubt."""
+        """Return the column `asked` for, or else the one with a `usual` name, of which the first is never in doubt."""
         if asked is not None:
             require(column_key(asked) in self.columns, f"{self.path} has no column {asked}: {listing(self.columns)}.")
             return column_key(asked)
@@ -84,9 +72,10 @@ class Sheet:
         return found[0] if found else None
 
     def batches(self, columns: Sequence[str] | None = None, values_per_row: int = 16) -> Iterator[pa.Table]:
-        """These columns and `LINE`, in bounded memory. A file with no rows is an error."""
-        columns, size, count = list(columns or self.columns), max(1, _VALUES_AT_ONCE // values_per_row), 0
-        for batch in self._parquet_batches(columns, size) if self.typed else self._text_batches(columns, size):
+        """Yield these columns and `LINE`, in bounded memory. A file with no rows is an error."""
+        read = self._parquet_batches if self.typed else self._text_batches
+        count = 0
+        for batch in read(list(columns or self.columns), max(1, _VALUES_AT_ONCE // values_per_row)):
             count += len(batch)
             yield batch
         require(count, f"{self.path} has no rows.")
@@ -94,135 +83,226 @@ class Sheet:
     def read(self) -> pa.Table:
         return pa.concat_tables(self.batches())
 
+    def sample(self, count: int) -> list[str]:
+        """Return the first few values of the key column."""
+        rows = next(self.batches([self.key], _VALUES_AT_ONCE // count))
+        return list(cells.text(rows[self.key]).drop_null().to_pylist())
+
     def required_text(self, rows: pa.Table, column: str) -> pa.ChunkedArray:
         texts = cells.text(rows[column])
         self.refuse(rows, texts.is_null().to_numpy(), f"{column} is empty", "Fill it in, or remove the row.")
         return texts
 
-    def refuse(self, rows: pa.Table, bad: Any, problem: str, mend: str, show: Any = None) -> None:
+    def refuse(self, rows: pa.Table, bad: Any, problem: str, hint: str, show: Any = None) -> None:
         """Raise if any row is `bad`. `problem` may have a `{}` for its value in `show`."""
         if bad.any():
             found = np.flatnonzero(bad)
             values = [str(show[int(row)])[:80] if show is not None else "" for row in found[:3]]
             lines = rows[LINE].take(found[:3]).to_pylist()
             problems = [(line, problem.replace("{}", value)) for line, value in zip(lines, values, strict=True)]
-            raise self.error(problems, mend, len(found))
+            raise self.error(problems, hint, len(found))
 
     def place(self, line: int) -> str:
         return f"{self.path.name}, {self.unit} {line}"
 
-    def error(self, problems: Sequence[tuple[int, str]], mend: str, count: int = 0) -> NslabelsError:
-        shown = [f"{self.place(line)}: {problem}." for line, problem in problems[:3]]
-        more = max(count, len(problems)) - len(shown)
-        return NslabelsError("\n".join([*shown, *[f"And {more:,} more."] * (more > 0), mend]))
+    def error(self, problems: Sequence[tuple[int, str]], hint: str, count: int = 0) -> NslabelsError:
+        """Return an error that shows the first few of `count` problems, each with its line."""
+        lines = [f"{self.place(line)}: {problem}." for line, problem in problems[:3]]
+        if more := max(count, len(problems)) - len(lines):
+            lines.append(f"And {more:,} more.")
+        return NslabelsError("\n".join([*lines, hint]))
+
+    def _open(self) -> Header:
+        suffix = self._file.suffix
+        if self.typed:
+            return self._open_parquet()
+        if suffix in excel.SUFFIXES:
+            return self._open_workbook()
+        if suffix in _JSON_LINES or (suffix == ".json" and _has_an_object_a_line(self._file)):
+            return self._open_records(self._json_lines)
+        if suffix == ".json":
+            records = json_tables.read_records(self._file)
+            return self._open_records(lambda: enumerate(records, 1))
+        return self._open_delimited()
+
+    def _open_parquet(self) -> Header:
+        file = open_parquet(self._file)
+        first = next(file.iter_batches(1), None)
+        return self._header_of(file.schema_arrow.names, first.to_pylist()[0] if first else {})
+
+    def _open_records(self, records: Callable[[], Iterator[tuple[int, json_tables.Record]]]) -> Header:
+        titles = {column_key(name): name for _, record in records() for name in record}
+
+        def rows() -> Iterator[Row]:
+            for line, record in records():
+                named = {column_key(name): value for name, value in record.items()}
+                yield line, [_json_text(named.get(name)) for name in titles]
+
+        self._text_rows = rows
+        return self._header_of(list(titles.values()), next(records(), (0, {}))[1])
+
+    def _header_of(self, titles: list[str], first: Mapping[str, object]) -> Header:
+        """Return the header of a table whose columns have names, given its first row."""
+        names = list(map(column_key, titles))
+        by_content = [column_key(name) for name, value in first.items() if is_image_path(str(value))]
+        wanted = self._keys if self._exact else [*self._keys, *by_content, *self._id_keys]
+        key = next((key for key in wanted if key in names), None)
+        if key is None:
+            raise NslabelsError(f"{self.path} needs a column called {self._keys[0]}. It has: {listing(names)}.")
+        return Header("", titles, 0, names.index(key))
+
+    def _find_header(self, rows: Mapping[str, list[Row]]) -> Header | None:
+        header = headers.named_header(rows, self._keys)
+        if header or self._exact:
+            return header
+        return headers.header_by_content(rows) or headers.named_header(rows, self._id_keys)
+
+    def _open_workbook(self) -> Header:
+        sheets = excel.read_sheets(self._file)
+        found = {title: self._find_header({"": rows[: headers.HEADER_WITHIN]}) for title, rows in sheets.items()}
+        lists = {title: header for title, header in found.items() if header}
+        require(lists, f"No sheet of {self.path} has a header row with a column called {self._keys[0]}.")
+        require(
+            len(lists) == 1,
+            f"Several sheets of {self.path} list images: {listing(lists)}. Save each as a file of its own.",
+        )
+        ((title, header),) = lists.items()
+        self._text_rows = lambda: self._fitted((row for row in sheets[title] if row[0] > header.lines_above), header)
+        return header
+
+    def _open_delimited(self) -> Header:
+        with self._file.open_text() as file:
+            lines = list(islice(file, headers.HEADER_WITHIN))
+        require(not any("\0" in text for text in lines), f"{self.path} can't be read as text. Save it again as UTF-8.")
+        first = headers.first_rows(lines)
+        header = self._find_header(first) or (headers.header_by_position(first) if self._id_keys else None)
+        if header is None:
+            start = next((text.strip()[:100] for text in lines if text.strip()), "(nothing)")
+            raise NslabelsError(
+                f"{self.path} needs a header row with a column called {self._keys[0]}. It starts: {start}"
+            )
+
+        def rows() -> Iterator[Row]:
+            with self._file.open_text() as file:
+                body = islice(file, header.lines_above, None)
+                try:
+                    yield from self._fitted(headers.split_rows(body, header.delimiter, header.lines_above), header)
+                except headers.CsvError as error:
+                    raise self.error([(error.line, str(error))], "Check its quotation marks.") from None
+
+        self._text_rows = rows
+        return header
+
+    def _fitted(self, rows: Iterator[Row], header: Header) -> Iterator[Row]:
+        """Yield the rows with one cell for each title."""
+        width = len(header.titles)
+        for line, row in rows:
+            if header.delimiter == headers.SPACES and width <= 2 and len(row) > width:
+                row = [*row[: width - 1], " ".join(row[width - 1 :])]
+            if any(row[width:]):
+                problem = f"{len(row)} cells under {width} {'columns' if header.invented else 'headers'}"
+                quoting = f"Put a cell that holds {header.delimiter!r} in double quotes. " if header.delimiter else ""
+                raise self.error(
+                    [(line, problem)], f"{quoting}If the cells are labels, multi-label data can't be used."
+                )
+            row += [""] * (width - len(row))
+            key = row[header.key]
+            repeats_header = len(key) < 40 and "." not in key and column_key(key) == self.key  # in joined files
+            if not repeats_header:
+                yield line, row
+
+    def _json_lines(self) -> Iterator[tuple[int, json_tables.Record]]:
+        with self._file.open_text() as file:
+            for line, text in enumerate(file, 1):
+                if text.strip():
+                    try:
+                        record = parse_json(text.removeprefix("\ufeff"))
+                    except ValueError as error:
+                        raise self.error([(line, f"not a JSON object ({error})")], "Each line must hold one.") from None
+                    if not isinstance(record, dict):
+                        raise self.error([(line, "not a JSON object")], "Each line must hold one.")
+                    yield line, record
 
     def _parquet_batches(self, columns: list[str], size: int) -> Iterator[pa.Table]:
-        file, done = self._held or open_parquet(self.path), 0
-        names = [file.schema_arrow.names[self._headers.index(column)] for column in columns]
-        for batch in file.iter_batches(size, columns=names):
+        titles = [self.titles[column] for column in columns]
+        done = 0
+        for batch in open_parquet(self._file).iter_batches(size, columns=titles):
             lines = np.arange(done, done + len(batch)) + 1
             done += len(batch)
-            yield pa.table([*(batch[name] for name in names), lines], names=[*columns, LINE])
+            yield pa.table([*(batch[title] for title in titles), lines], names=[*columns, LINE])
 
     def _text_batches(self, columns: list[str], size: int) -> Iterator[pa.Table]:
-        rows = self._json_rows() if self._suffix in _JSON_LINES else self._csv_rows()
-        places = [self._headers.index(column) for column in columns]
+        rows = self._text_rows()
+        places = [self._names.index(column) for column in columns]
         while some := list(islice(rows, min(size, 100_000))):
             texts = (pa.array([row[place] or None for _, row in some], pa.string()) for place in places)
             yield pa.table([*map(cells.unguarded, texts), [line for line, _ in some]], names=[*columns, LINE])
 
-    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        with open_text(self.path) as file:
-            for line, text in enumerate(file, 1):
-                if text.strip():
-                    try:
-                        yield line, dict(json.loads(text).items())
-                    except (ValueError, AttributeError):
-                        raise self.error([(line, "not a JSON object")], "Each line must hold one.") from None
 
-    def _json_rows(self) -> Iterator[tuple[int, list[str]]]:
-        for line, row in self._objects():
-            named = {column_key(name): value for name, value in row.items() if value is not None and value == value}
-            values = (named.get(name, "") for name in self._headers)
-            yield line, [value.strip() if isinstance(value, str) else json.dumps(value) for value in values]
-
-    def _parsed(self, file: Iterable[str], delimiter: str, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not blank, each with the line that it starts on."""
-        reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
-        try:
-            for raw in reader:
-                if any(row := [cell.strip() for cell in raw]):
-                    yield line, row
-                line = skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise self.error([(line, f"can't be read as CSV ({error})")], "Check its quotation marks.") from None
-
-    def _find_header(self) -> tuple[str, int, list[str]]:
-        """The first line that names the key column among others, whatever is above it and whatever parts them."""
-        with open_text(self.path) as file:
-            lines = list(islice(file, _HEADER_WITHIN))
-        found = []
-        for line, text in enumerate(lines, 1):
-            for delimiter in _DELIMITERS:
-                with suppress(NslabelsError):  # it is not this delimiter
-                    _, row = next(self._parsed([text], delimiter), (0, []))
-                    if set(map(column_key, row)) & set(self._keys):
-                        found.append((delimiter, line, row))
-        require(
-            found,
-            f"{self.path} needs a header row with a column called {self._keys[0]}. "
-            f"It starts: {next((text.strip()[:100] for text in lines if text.strip()), '(nothing)')}",
-        )
-        return min(found, key=lambda header: (sum(map(bool, header[2])) < 2, header[1], -len(header[2])))
-
-    def _csv_rows(self) -> Iterator[tuple[int, list[str]]]:
-        width, key = len(self._headers), self._headers.index(self.key)
-        with open_text(self.path) as file:
-            for line, row in self._parsed(islice(file, self._header_line, None), self._delimiter, self._header_line):
-                if any(row[width:]):
-                    problem = f"{len(row)} cells under {width} headers"
-                    raise self.error([(line, problem)], f"Put a cell that holds {self._delimiter!r} in double quotes.")
-                row += [""] * (width - len(row))
-                # Joining two files repeats the header.
-                if len(row[key]) > 40 or column_key(row[key]) != self.key:
-                    yield line, row
+Sheet = TableReader
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_parquet(file: InputFile) -> Any:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise NslabelsError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from None
-
-
-def open_parquet(path: Path) -> Any:
-    try:
-        return pyarrow.parquet.ParquetFile(path)
+        return pyarrow.parquet.ParquetFile(file.path if file.data is None else pa.BufferReader(file.data))
     except pa.ArrowException as error:
-        raise NslabelsError(f"Can't read {path} as Parquet: {first_line(error)}") from None
+        raise NslabelsError(f"Can't read {file.path} as Parquet: {first_line(error)}") from None
 
 
-def _in_memory(source: Any) -> Any:
-    if isinstance(source, str | os.PathLike):
-        return None
+def _input_file(source: Any) -> InputFile:
+    if isinstance(source, InputFile):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return InputFile(Path("table"), _as_parquet(source))
+    file = InputFile(Path(source).expanduser())
+    require(file.path.is_file(), f"There is no file {file.path}.")
+    require(
+        file.suffix in SUFFIXES,
+        f"{file.path} is of no kind that can be read. Save a table as CSV, TSV, JSON, JSON Lines, Parquet or .xlsx.",
+    )
+    return file
+
+
+def _as_parquet(table: Any) -> bytes:
     buffer = pa.BufferOutputStream()
     try:
-        pyarrow.parquet.write_table(pa.table(source), buffer)
+        pyarrow.parquet.write_table(to_arrow(table), buffer)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise NslabelsError(f"Give a file, or a table from Arrow, pandas or Polars. {first_line(error)}") from None
-    return pyarrow.parquet.ParquetFile(buffer.getvalue())
+    return bytes(buffer.getvalue())
 
 
-def read_classes(location: Location) -> list[str]:
-    """Class names, one on each line, in the order of their numbers."""
-    path = Path(location).expanduser()
-    require(path.is_file(), f"There is no file of classes {path}.")
-    with open_text(path) as file:
-        names = [class_name(line.strip()) for line in file if line.strip()]
-    check_classes(len(names), str(path))
-    require(len(names) > 1, f"{path} must name two classes or more, one on each line.")
-    twice = [name for name, count in Counter(names).items() if count > 1]
-    require(not twice, f"{path} names these classes more than once: {listing(twice)}. Tell them apart.")
-    return names
+def to_arrow(table: Any) -> pa.Table:
+    """Return a table from Arrow, pandas or Polars, or a dict of columns, as Arrow's. Cells may be `Path`s."""
+    if hasattr(table, "select_dtypes"):  # pandas
+        objects = [name for name, kind in table.dtypes.items() if kind == "object"]
+        table = table.copy()
+        for name in objects:
+            table[name] = table[name].map(_plain_path)
+    elif isinstance(table, dict):
+        table = {
+            name: list(map(_plain_path, column)) if isinstance(column, list | tuple) else column
+            for name, column in table.items()
+        }
+    return pa.table(table)
+
+
+def _plain_path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _has_an_object_a_line(file: InputFile) -> bool:
+    """Tell JSON Lines that has been saved as `.json`."""
+    with file.open_text() as text:
+        first = [line.strip() for line in islice(text, 2)]
+    return len(first) == 2 and all(line.startswith("{") and line.endswith("}") for line in first)
+
+
+def _json_text(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    try:
+        text = value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise NslabelsError("A JSON value is nested too deeply. Remove it.") from None
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()  # JSON allows half a pair

@@ -20,14 +20,15 @@ from nslabels.threads import cores, map_ahead
 
 
 def write_csv(rows: pa.RecordBatchReader, file: TextIO, risks: str) -> int:
-    """Text that matches `risks` is marked as text. Returns the number of rows."""
+    """Write rows as CSV, marking text that matches `risks` as text, and return how many there were."""
 
     def lines(batch: pa.RecordBatch) -> tuple[str, int]:
         columns = [_cells(column, risks) for column in batch.columns]
         # Arrow is ten times faster, but quotes all text or none. It also leaves a lone empty cell as a blank line.
         with suppress(pa.ArrowInvalid):
             if len(columns) > 1:
-                sink, options = io.BytesIO(), pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+                sink = io.BytesIO()
+                options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
                 pyarrow.csv.write_csv(pa.table(columns, batch.schema.names), sink, options)
                 return sink.getvalue().decode(), len(batch)
         return _quoted(zip(*(column.to_pylist() for column in columns), strict=True)), len(batch)
@@ -54,14 +55,16 @@ def _cells(values: pa.Array, risks: str) -> pa.Array:
 
 
 def _quoted(rows: Iterable[Iterable[object]]) -> str:
-    """The writer quotes only those line breaks that its own line ending has, so it is given both."""
+    """Return rows as CSV lines, quoted where they need it."""
     lines: list[str] = []
+    # The writer quotes only those line breaks that its own line ending has, so it is given both.
     csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
     return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def write_parquet(rows: pa.RecordBatchReader, file: BinaryIO) -> int:
-    names, count = distinct(rows.schema.names), 0
+    names = distinct(rows.schema.names)
+    count = 0
     schema = pa.schema(zip(names, rows.schema.types, strict=True))
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for batch in rows:
@@ -71,7 +74,7 @@ def write_parquet(rows: pa.RecordBatchReader, file: BinaryIO) -> int:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """SQL allows two columns one name, and an object would lose one of them."""
+    """Return the names with `_` after any repeat. SQL allows two columns one name, and JSON would lose one."""
     result: list[str] = []
     for name in names:
         while name in result:
@@ -81,7 +84,7 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def plain(value: Any) -> Any:
-    """`value` in the types that JSON has."""
+    """Return `value` in the types that JSON has."""
     if isinstance(value, pa.Table):
         value = value.rename_columns(distinct(value.column_names)).to_pylist()
     elif dataclasses.is_dataclass(value):

@@ -9,6 +9,7 @@ import pyarrow as pa
 from nslabels import fs
 from nslabels.errors import require
 from nslabels.io import table_reader
+from nslabels.io.text import InputFile
 from nslabels.sources import layout
 from nslabels.sources.archives import is_archive, read_archives
 from nslabels.sources.entries import ReadOptions, Source
@@ -58,7 +59,7 @@ def _holds_bytes(parquet: Path) -> bool:
             return bool(kind.get_field_index("bytes") >= 0)
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
-    return any(map(is_bytes, table_reader.open_parquet(parquet).schema_arrow.types))
+    return any(map(is_bytes, table_reader.open_parquet(InputFile(parquet)).schema_arrow.types))
 
 
 def _read_dataset(source: Any, reading: ReadOptions) -> Source:

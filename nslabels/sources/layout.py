@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from nslabels.errors import listing, require
 from nslabels.io.cells import class_name
-from nslabels.io.decode import EXTENSIONS
+from nslabels.io.paths import EXTENSIONS
 from nslabels.limits import check_classes
 from nslabels.sources.entries import Entry
 

@@ -40,11 +40,11 @@ def label_with_noise(teacher: str) -> None:
     import timm
     import torch
 
-    from nslabels.trainer.noise import Noise
+    from nslabels.trainer.augment import Augment
 
     paths = nslabels.sql("SELECT path FROM latest")["path"]
     network = timm.create_model(f"local-dir:{teacher}", pretrained=True, drop_rate=0.2, drop_path_rate=0.1).train()
-    noise = Noise(min_crop=1, shift=0.125, vflip=0, ops=2, magnitude=10, cutout=0.5, **_DIGITS)
+    noise = Augment(min_crop=1, shift=0.125, vflip=0, ops=2, magnitude=10, cutout=0.5, **_DIGITS)
     pixels = torch.from_numpy(np.array([Image.open(path).convert("RGB") for path in paths.to_pylist()]))
     for module in network.modules():
         module.training &= not isinstance(module, torch.nn.BatchNorm2d)

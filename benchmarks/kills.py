@@ -62,10 +62,13 @@ def child(words: list[str], folder: str) -> None:
     from nslabels import cli
     from nslabels.sources import sync
     from nslabels.store import labels
-    from nslabels.trainer import checkpoints, defaults
+    from nslabels.trainer import checkpoint, config
 
-    sync.CHUNK_SECONDS, labels.COMMIT_SECONDS, checkpoints.SECONDS, checkpoints.MAX_OVERHEAD = 0.02, 0.05, 0.1, 0.5
-    defaults.SAMPLES = 20
+    sync.CHUNK_SECONDS = 0.02
+    labels.COMMIT_SECONDS = 0.05
+    checkpoint.CHECKPOINT_SECONDS = 0.1
+    checkpoint.MAX_OVERHEAD = 0.5
+    config.SAMPLES = 20
     os.chdir(folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     log = os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)

@@ -14,8 +14,8 @@ from PIL import Image
 
 import nslabels
 from benchmarks.common import empty_folder
-from nslabels.trainer import lessons
-from nslabels.trainer.rounds.relabelling import Relabeller
+from nslabels.trainer import data
+from nslabels.trainer.relabel import Relabeller
 from nslabels.vision.labelling import LabellingJob
 
 _seconds: dict[str, list[float]] = defaultdict(list)
@@ -48,12 +48,12 @@ def main(images: int = 50_000, relabels: int = 6) -> None:
             (Relabeller, "label"),
             (LabellingJob, "_label"),
             (Relabeller, "select"),
-            (lessons, "pseudo_labeled"),
+            (data, "pseudo_labeled_set"),
         ):
             clock(owner, name)
         nslabels.run(steps=10 * relabels, relabels=relabels, control=False)
     commit = median(np.subtract(_seconds["label"], _seconds["_label"]))
-    select, read = median(_seconds["select"]), median(_seconds["pseudo_labeled"])
+    select, read = median(_seconds["select"]), median(_seconds["pseudo_labeled_set"])
     print(f"{images:,} images, the median of {relabels}: commit {commit:.3f} s, query and manifest {select:.3f} s")
     print(f"together {commit + select:.3f} s; the trainer then reads the targets in {read:.3f} s")
 

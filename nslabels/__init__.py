@@ -15,7 +15,7 @@ from nslabels.options.decisions import CorrectOptions, RetireOptions
 from nslabels.options.evaluation import EvalOptions
 from nslabels.options.exchange import ExportOptions, ImportOptions
 from nslabels.options.images import AddOptions
-from nslabels.options.inference import InferOptions
+from nslabels.options.inference import EmbedOptions, InferOptions
 from nslabels.options.inspection import DriftOptions, ReportOptions, ShowOptions, SimilarOptions, StatusOptions
 from nslabels.options.maintenance import GcOptions, VerifyOptions
 from nslabels.options.selection import QueryOptions, SqlOptions
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from nslabels.trainer.run import Outcome
     from nslabels.trainer.train import Trained
     from nslabels.vision.dataset import ManifestDataset
+    from nslabels.vision.embed import Embedded
     from nslabels.vision.eval import Evaluation
     from nslabels.vision.infer import Inferred
 
@@ -56,6 +57,7 @@ __all__ = [
     "correct",
     "demo",
     "drift",
+    "embed",
     "eval",
     "export",
     "gc",
@@ -126,6 +128,13 @@ def eval(options: EvalOptions) -> Evaluation:
     from nslabels.vision.eval import eval
 
     return eval(options)
+
+
+@command(EmbedOptions)
+def embed(options: EmbedOptions) -> Embedded:
+    from nslabels.vision.embed import embed
+
+    return embed(options)
 
 
 @command(InferOptions)

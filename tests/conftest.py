@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -13,7 +14,7 @@ from helpers import CLASSES, make_folder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # each full collection looks through all of torch
-# No test needs the network, and those of unknown names must not wait for it.
+# Only tests marked `hub` need the network, and those of unknown names must not wait for it.
 os.environ["HF_HUB_OFFLINE"] = "1"
 huggingface_hub.constants.HF_HUB_OFFLINE = True
 
@@ -24,6 +25,27 @@ def threads(request, monkeypatch):
     count = 2 if request.path.stem in ("test_image_path", "test_infer", "test_train", "test_gpu") else 1
     monkeypatch.setenv("OMP_NUM_THREADS", str(count))
     torch.set_num_threads(count)
+
+
+@functools.cache
+def _hub_is_reachable():
+    try:
+        huggingface_hub.get_hf_file_metadata(
+            huggingface_hub.hf_hub_url("timm/resnet18.a1_in1k", "config.json"), timeout=5
+        )
+    except Exception:
+        return False
+    return True
+
+
+@pytest.fixture(autouse=True)
+def hub(request, monkeypatch):
+    """A test marked `hub` may download weights. It skips offline, except in CI, which must run it."""
+    if request.node.get_closest_marker("hub"):
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        if not os.environ.get("CI") and not _hub_is_reachable():
+            pytest.skip("the Hugging Face hub can't be reached")
 
 
 @pytest.fixture(autouse=True)

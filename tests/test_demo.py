@@ -7,6 +7,7 @@ import nslabels
 from helpers import make_folder, rows
 from nslabels import NslabelsError
 from nslabels.cli import commands, render
+from nslabels.options.training import RunOptions, TrainOptions
 from nslabels.trainer import demo as digits
 
 
@@ -31,8 +32,8 @@ def test_the_demo_gains_and_its_suggestions_run(capsys, monkeypatch):
 
 
 def test_a_second_seed_shares_the_store_and_its_held_out_digits(monkeypatch):
-    monkeypatch.setitem(digits._TEACHER, "steps", 1)
-    monkeypatch.setattr(digits, "_RUN", {"steps": 1, "control": False})
+    monkeypatch.setattr(digits, "_TEACHER", TrainOptions(model="nsnet16", steps=1))
+    monkeypatch.setattr(digits, "_RUN", RunOptions(steps=1, control=False))
     ids = []
     for seed in (0, 1):
         nslabels.demo(seed=seed)

@@ -16,7 +16,7 @@ import typer.main
 import nslabels
 from helpers import COLOURS, encoded, picture, save_teacher, write
 from nslabels.cli.commands import app
-from nslabels.trainer import defaults
+from nslabels.trainer import config
 from nslabels.vision import eval, models
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +61,7 @@ def small(monkeypatch):
     make_files()
     stand_in, resolve = save_teacher("weights", CLASSES), models.resolve
     monkeypatch.setattr(models, "resolve", lambda store, name: resolve(store, stand_in if "_in1k" in name else name))
-    monkeypatch.setattr(defaults, "SAMPLES", 20)
+    monkeypatch.setattr(config, "SAMPLES", 20)
     monkeypatch.setattr(eval, "_STRESSED", 2)
 
 

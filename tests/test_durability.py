@@ -17,7 +17,7 @@ from helpers import CLASSES, make_folder, rows, save_teacher, snapshot, stop_at
 from nslabels import NslabelsError, Progress
 from nslabels.sources import sync
 from nslabels.store import labels, model_files, tables
-from nslabels.trainer import checkpoints, meter, promotion
+from nslabels.trainer import checkpoint, train
 from nslabels.vision import backend
 from nslabels.vision.nsnet import SmallNet
 
@@ -67,7 +67,7 @@ def signal_at(task, done, number):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_first_saves_the_work_in_hand(taught, monkeypatch, number):
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
     before = signal.signal(number, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -92,7 +92,7 @@ def test_a_stopped_add_keeps_its_work_and_its_ids(monkeypatch):
     assert rows("FROM images ORDER BY id") == rows("FROM images ORDER BY id", store="unbroken.db")
 
 
-@pytest.mark.parametrize(("module", "stage"), [(model_files.fs, "write"), (promotion, "score")])
+@pytest.mark.parametrize(("module", "stage"), [(model_files.fs, "write"), (train, "score_and_promote")])
 def test_a_stop_while_saving_costs_neither_the_name_nor_a_second_model(taught, monkeypatch, module, stage):
     real = getattr(module, stage)
 
@@ -132,7 +132,7 @@ def files_of_at_most(size):
     ],
 )
 def test_a_full_disk_is_an_error_that_loses_nothing(taught, monkeypatch, command, size):
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
     make_folder("more", {"red": 30}, seed=9)
     before = rows("FROM labels ORDER BY id")
     with pytest.raises(OSError, match="too large"), files_of_at_most(size):

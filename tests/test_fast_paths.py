@@ -23,7 +23,7 @@ from nslabels.inspection import drift
 from nslabels.io import decode as pixels
 from nslabels.selection import leaks
 from nslabels.store import manifests, tables
-from nslabels.trainer.kernels import FasterConvolutions
+from nslabels.trainer.cpu_fixes import FasterConvolutions
 from nslabels.vision import winograd
 from nslabels.vision.backend import folded
 from nslabels.vision.models import Classifier

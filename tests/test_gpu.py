@@ -6,8 +6,8 @@ import torch
 
 import nslabels
 from helpers import encoded, load_all, picture, rows, view, write
-from nslabels.trainer import feed
-from nslabels.trainer.noise import Noise
+from nslabels.trainer import data
+from nslabels.trainer.augment import Augment
 from nslabels.vision import loader
 from nslabels.vision.device import pick_device
 
@@ -46,7 +46,7 @@ def test_the_resize_kernel_is_in_use_and_kept_crops_give_the_same_labels(taught)
 
 
 def test_noise_is_the_same_as_on_the_cpu():
-    noise = Noise(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
+    noise = Augment(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
     canvases = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
     on_cpu, on_gpu = (noise(x, 32, np.random.default_rng(0)).cpu() for x in (canvases, canvases.to(DEVICE)))
     assert (on_cpu - on_gpu).abs().mean() < 0.1
@@ -63,7 +63,7 @@ def test_labels_are_the_same_as_on_the_cpu(taught, compile):
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"precision": "fp16"}, {"streamed": True}])
 def test_a_student_learns(taught, monkeypatch, options):
     if "streamed" in options:
-        monkeypatch.setattr(feed.Feed, "hold", lambda *_: None)
+        monkeypatch.setattr(data.TrainLoader, "cache", lambda *_: None)
         options = {}
     nslabels.query()
     result = nslabels.train("manifest.lance", steps=60, batch_size=16, **options)

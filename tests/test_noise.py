@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from PIL import ImageEnhance, ImageOps
 
 from helpers import picture
-from nslabels.trainer import noise
-from nslabels.trainer.sampler import Sampler
+from nslabels.trainer import augment
+from nslabels.trainer.data import sample_rows
 
-NONE = noise.Noise(min_crop=1, shift=0, hflip=0, vflip=0, ops=0, magnitude=10, color=True, cutout=0)
+NONE = augment.Augment(min_crop=1, shift=0, hflip=0, vflip=0, ops=0, magnitude=10, color=True, cutout=0)
 
 
 def tensor(image):
@@ -84,21 +84,22 @@ def test_colour_ops_equal_pillows(op, strength, reference):
     image = picture(0, (128, 128))
     if op == "sharpness":
         image = picture(0, (6, 6)).resize((48, 48), 0)
-    ours = noise._COLOR[op](tensor(image).float(), torch.tensor(strength).view(1, 1, 1, 1).float()).clamp(0, 255)
+    ours = augment._COLOR[op](tensor(image).float(), torch.tensor(strength).view(1, 1, 1, 1).float()).clamp(0, 255)
     theirs = tensor(reference(image))
     assert (ours - theirs).abs().mean() < 1.1 < (tensor(image).float() - theirs).abs().mean()
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=40), st.integers(1, 50))
 def test_each_pass_has_each_row_exactly_its_repeats(repeats, count):
-    sampler, total = Sampler(np.cumsum(repeats), [0]), sum(repeats)
-    stream = np.concatenate([sampler.rows(step, count) for step in range(2 * total // count + 1)])
+    total = sum(repeats)
+    stream = np.concatenate(
+        [sample_rows(np.cumsum(repeats), [0], step, count) for step in range(2 * total // count + 1)]
+    )
     for one_pass in stream[: 2 * total].reshape(2, total):
         assert np.bincount(one_pass).tolist() == repeats
 
 
 def test_a_huge_manifest_is_sampled_evenly_without_expanding_it():
-    sampler = Sampler(np.cumsum([10**12, 3 * 10**12]), [0])
-    assert 0.73 < sampler.rows(0, 10_000).mean() < 0.77
-    shuffled = Sampler(np.arange(1000) + 1, [0])
-    assert abs(np.corrcoef([np.arange(1000), shuffled.rows(0, 1000), shuffled.rows(1, 1000)]) - np.eye(3)).max() < 0.1
+    assert 0.73 < sample_rows(np.cumsum([10**12, 3 * 10**12]), [0], 0, 10_000).mean() < 0.77
+    passes = [sample_rows(np.arange(1000) + 1, [0], step, 1000) for step in (0, 1)]
+    assert abs(np.corrcoef([np.arange(1000), *passes]) - np.eye(3)).max() < 0.1

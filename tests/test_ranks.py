@@ -17,7 +17,7 @@ import nslabels
 from helpers import CLASSES, make_folder, rows, stop_at
 from nslabels import NslabelsError
 from nslabels.store import labels, tables
-from nslabels.trainer import checkpoints, meter
+from nslabels.trainer import checkpoint
 
 LABELS = "SELECT id, top_ids, top_probs, flips FROM latest"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -68,8 +68,8 @@ def test_two_ranks_finish_one_ranks_iteration_with_the_same_labels(alone, monkey
 
 
 def test_training_resumes_on_another_number_of_ranks_with_the_same_loss_curve(alone, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
     for store in ({}, alone):
         nslabels.query(**store)
         if store:

@@ -12,8 +12,8 @@ import nslabels
 from helpers import CLASSES, make_folder, peaked, rows, save_teacher, snapshot, stop_at, store_iteration, write
 from nslabels import NslabelsError, stats
 from nslabels.cli import render
-from nslabels.trainer import checkpoints, defaults, lessons, meter
-from nslabels.trainer.rounds import settings
+from nslabels.trainer import budget, checkpoint, config, data
+from nslabels.trainer import run as run_module
 from nslabels.vision import loader
 
 QUICK = {"steps": 12, "batch_size": 16, "lr": 1e-4}
@@ -22,7 +22,7 @@ ALIKE = ("steps", "batch_size", "lr", "img_size", "color")
 
 @pytest.fixture(autouse=True)
 def short_teachers(monkeypatch):
-    monkeypatch.setattr(defaults, "SAMPLES", 20)
+    monkeypatch.setattr(config, "SAMPLES", 20)
 
 
 def weights(name):
@@ -85,7 +85,7 @@ def test_from_folders_to_a_verdict(taught, monkeypatch):
 
 
 def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
-    monkeypatch.setattr(settings, "FADED", -1)
+    monkeypatch.setattr(run_module, "MIN_GAIN", -1)
     options = {"student": ["nsnet16", "nsnet32"], "ratio": [1, 3], "steps": 40, "batch_size": 16, "control": False}
     result = nslabels.run(paper=True, **options)
     assert rows("SELECT name, architecture, init, teacher, recipe ->> 'ratio' FROM models WHERE run = 1") == [
@@ -100,7 +100,7 @@ def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
 
 def test_more_relabellings_and_rounds_compile_nothing_more(taught, monkeypatch):
     graphs, compile = [], torch.compile
-    monkeypatch.setattr(settings, "FADED", -1)
+    monkeypatch.setattr(run_module, "MIN_GAIN", -1)
 
     def counting(graph, _):
         graphs.append(graph)
@@ -119,14 +119,14 @@ def test_rounds_stop_when_the_gain_fades(taught):
 
 
 def test_a_student_of_shuffled_labels_is_worse_and_teaches_no_one(taught, monkeypatch, capsys):
-    real = lessons.pseudo_labeled
+    real = data.pseudo_labeled_set
 
     def shuffled(*arguments):
         found = real(*arguments)
-        monkeypatch.setattr(lessons, "pseudo_labeled", real)  # from here on it teaches itself the same
-        return lessons.Lessons(**vars(found) | {"targets": lambda some: np.roll(found.targets(some), 1, axis=1)})
+        monkeypatch.setattr(data, "pseudo_labeled_set", real)  # from here on it teaches itself the same
+        return data.TrainSet(**vars(found) | {"targets": lambda some: np.roll(found.targets(some), 1, axis=1)})
 
-    monkeypatch.setattr(lessons, "pseudo_labeled", shuffled)
+    monkeypatch.setattr(data, "pseudo_labeled_set", shuffled)
     result = nslabels.run(rounds=2, relabels=2, steps=40, batch_size=16, ratio=15, name="best")
     assert (result.verdict, result.student) == ("worse", "student-1")
     assert rows("SELECT name FROM models WHERE promoted") == [("teacher",), ("best",)]
@@ -233,8 +233,8 @@ def test_predicates_on_history_and_distance_work_and_an_empty_one_does_not_end_t
 
 
 def test_gc_of_a_stopped_runs_iterations_leaves_it_able_to_end(taught, monkeypatch):
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         nslabels.run(progress=stop_at(10 * 16), relabels=3, control=False, **QUICK)
     nslabels.gc(2, 3, 4, manifests=True, yes=True)
@@ -283,7 +283,7 @@ def test_two_stages_and_a_larger_last_one(taught):
 
 
 def test_a_budget_in_minutes_sets_the_steps(taught, monkeypatch):
-    monkeypatch.setattr("nslabels.trainer.learner.Learner.pace", lambda _: 10.0)
+    monkeypatch.setattr(budget, "seconds_per_step", lambda *_: 10.0)
     nslabels.run(minutes=5, batch_size=16, relabels=1, control=False)
     nslabels.run(minutes=10, batch_size=16, relabels=1, control=False)
     short, long = (int(recipe(name, "steps")[0]) for name in ("student-1", "student-2"))
@@ -291,13 +291,13 @@ def test_a_budget_in_minutes_sets_the_steps(taught, monkeypatch):
 
 
 def test_a_stopped_run_resumes_with_what_it_had_stored(taught, monkeypatch):
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
     shutil.copytree("nslabels.db", "unbroken.db")
     options = {"relabels": 3, "device": "cpu", **QUICK}
     nslabels.run(store="unbroken.db", **options)
     # With no checkpoint yet, then with one at a relabelling, and then with one between two.
     for seconds, step in ((60, 6), (0, 4), (0, 10)):
-        monkeypatch.setattr(checkpoints, "SECONDS", seconds)
+        monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", seconds)
         with pytest.raises(KeyboardInterrupt):
             nslabels.run(progress=stop_at(step * 16), **options)
     assert "Resuming after step 10 of 12." in nslabels.run(**options).notes

@@ -15,7 +15,7 @@ import nslabels
 from helpers import picture, rows, stop_at, write
 from nslabels import NslabelsError, errors, fs
 from nslabels.cli import main
-from nslabels.trainer import checkpoints, meter
+from nslabels.trainer import checkpoint
 
 KEY, SECRET = "test-access-key", "test-secret-that-must-not-leak"
 QUICK = {"steps": 4, "batch_size": 8, "device": "cpu"}
@@ -70,8 +70,8 @@ def test_the_whole_loop_with_the_store_and_the_images_on_s3(bucket, monkeypatch,
     # A machine is pre-empted, and another carries on from the store alone.
     manifest = nslabels.query("conf > 0.3", balance=20, out=None).path
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoints, "SECONDS", 0)
-        patch.setattr(meter, "REPORT_SECONDS", 0)
+        patch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(checkpoint, "REPORT_SECONDS", 0)
         nslabels.train(manifest, progress=stop_at(16), **QUICK)
     student = nslabels.train(manifest, **QUICK)
     assert "Resuming after step 2 of 4." in student.notes and student.path == f"{bucket}/our store/models/student-1"

@@ -28,11 +28,12 @@ from helpers import (
     write,
 )
 from nslabels import NslabelsError
+from nslabels.options.training import TrainOptions
 from nslabels.store import Store, manifests
 from nslabels.store.targets import Targets
-from nslabels.trainer import checkpoints, defaults, kernels, learner, loop, meter
-from nslabels.trainer.defaults import Survey
-from nslabels.vision import cache
+from nslabels.trainer import checkpoint, config, cpu_fixes, loop, train
+from nslabels.trainer.config import DataStats
+from nslabels.vision import cache, models
 
 QUICK = {"steps": 3, "batch_size": 8}
 FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12}
@@ -48,14 +49,15 @@ def equal(a, b):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The (canvases, targets, weights) that reach the step loop."""
+    """The (images, targets, weights) that reach the step loop."""
     seen = []
 
-    def spy(self, fed, until):
-        return steps(self, (seen.append(batch) or batch for batch in fed), until)
+    def spy(self, batch, **options):
+        seen.append(batch)
+        return train_step(self, batch, **options)
 
-    steps = loop.Loop.steps
-    monkeypatch.setattr(loop.Loop, "steps", spy)
+    train_step = loop.Trainer.train_step
+    monkeypatch.setattr(loop.Trainer, "train_step", spy)
     return seen
 
 
@@ -102,11 +104,11 @@ def test_batches_mix_at_the_ratio_with_each_images_own_target(taught, batches):
     nslabels.train("manifest.lance", ratio=3, steps=2, batch_size=16, img_size=24)
     paths, probs = stored_probabilities()
     by_pixels = {np.asarray(Image.open(p)).tobytes(): row for p, row in zip(paths, probs, strict=True)}
-    for canvases, targets, _ in batches:
+    for images, targets, _ in batches:
         # A labelled image's brightest channel is its class: red, green, blue, as the teacher lists them.
-        assert torch.equal(canvases[:4].float().mean((2, 3)).argmax(1), targets[:4].argmax(1))
+        assert torch.equal(images[:4].float().mean((2, 3)).argmax(1), targets[:4].argmax(1))
         assert np.allclose(targets[:4].amax(1), 0.9 + 0.1 / 3)
-        expected = [by_pixels[canvas.permute(1, 2, 0).numpy().tobytes()] for canvas in canvases[4:]]
+        expected = [by_pixels[image.permute(1, 2, 0).numpy().tobytes()] for image in images[4:]]
         assert np.allclose(targets[4:], expected, atol=1e-6)
 
 
@@ -180,25 +182,25 @@ def test_a_head_of_the_same_size_for_other_classes_is_not_kept(taught):
 
 def test_the_average_follows_the_weights_with_a_lag():
     network = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
-    average = loop.Average(network, 0.9)
-    for step in range(1, 401):
+    average = loop.ModelEma(network, 0.9)
+    for step in range(4, 401, 4):
         network.weight.fill_(step)
-        average.update(step, last=False)
+        average.update(step)
     assert average.network.weight.item() == pytest.approx(400 - 4 * 0.9**4 / (1 - 0.9**4), abs=0.01)
 
 
 def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
-    def stop(self, *_):
-        raise LookupError(self.recipe)
+    def stop(_, job, *__):
+        raise LookupError(job.config)
 
-    monkeypatch.setattr(learner.Learner, "learn", stop)
+    monkeypatch.setattr(train, "fit", stop)
     recipes, events = [], []
     for balance in (30, 130_000):
         nslabels.query(balance=balance)
         with pytest.raises(LookupError) as stopped:
             nslabels.train("manifest.lance", progress=events.append)
         recipes.append(stopped.value.args[0])
-    assert recipes[0] == recipes[1]
+    assert recipes[0].recipe() == recipes[1].recipe()
     assert "a student from scratch (nsnet16) at 24 px" in events[0].text
     assert f"{recipes[0].steps:,} steps of {recipes[0].batch_size} images" in events[0].text
 
@@ -208,26 +210,24 @@ def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
     [(28, "cpu", "nsnet16", 28), (64, "cpu", "resnet18.a1_in1k", 64), (500, "cuda", "resnet50.a1_in1k", 224)],
 )
 def test_the_first_teacher_suits_the_data_and_the_device(side, device, model, size):
-    survey, device = Survey(labeled=100, pseudo_labeled=0, side=side, aspect=1), torch.device(device)
-    assert survey.first_model(device) == model
-    assert survey.img_size(timm.get_pretrained_cfg(model).input_size[-1], device) == size
+    stats, device = DataStats(labeled=100, pseudo_labeled=0, side=side, aspect=1), torch.device(device)
+    assert config.default_model(stats, device) == model
+    assert config.default_img_size(models.resolve(Store(), model), None, stats, device) == size
 
 
 def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
-    monkeypatch.setattr(defaults, "cores", lambda: 2)
-    asked = dict.fromkeys(["drop", "drop_path", "hard", "temperature", "smoothing", "seed", "precision"], 0)
-    asked |= {"aug": True, "freeze": 0, "pseudo_only": False}
+    monkeypatch.setattr(config, "cores", lambda: 2)
 
     def passes(images, size):
-        survey = Survey(labeled=images, pseudo_labeled=0, side=500, aspect=1)
-        recipe = defaults.plan(asked | {"img_size": size}, survey, CPU, 1, network, pretrained=True, relabelled=False)
+        stats = DataStats(labeled=images, pseudo_labeled=0, side=500, aspect=1)
+        recipe = config.resolve(TrainOptions(img_size=size), stats, network, CPU, 1, pretrained=True, relabelled=False)
         return round(recipe.steps * recipe.batch_size / images)
 
     network = timm.create_model("resnet18")
     assert (passes(2500, 64), passes(2500, 224), passes(100_000, 224)) == (12, 5, 1)
 
 
-def test_wide_photos_are_cropped_from_a_wide_canvas(batches):
+def test_wide_photos_are_cropped_from_a_wide_image(batches):
     for number in range(4):
         write(f"train/{number % 2}/{number}.png", picture(number, (300, 200)))
     nslabels.add("train", as_="labeled")
@@ -261,8 +261,8 @@ def test_a_changed_file_is_left_out_and_recorded(taught, batches):
 
 @pytest.fixture
 def checkpoint_every_step(monkeypatch):
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(taught, checkpoint_every_step):
@@ -317,7 +317,7 @@ def test_a_new_head_starts_from_the_classes_mean_features(taught):
 def test_the_cpu_kernels_give_torchs_own_gradients(dtype, layer):
     torch.manual_seed(0)
     layer, x = layer(), torch.randn(3, 256, 7, 6, requires_grad=True)
-    with kernels.FasterConvolutions(dtype):
+    with cpu_fixes.FasterConvolutions(dtype):
         fast = layer(x)
     assert "_Convolution" in type(fast.grad_fn).__name__ and fast.dtype == dtype
     theirs, ours = (torch.autograd.grad(y.float().square().sum(), [x, *layer.parameters()]) for y in (layer(x), fast))
@@ -329,7 +329,7 @@ def test_a_strided_1x1_stem_trains_with_true_gradients(taught):
     torch.manual_seed(0)
     layer, x = torch.nn.Conv2d(3, 48, 1, 2), torch.randn(4, 3, 63, 64)
     (true,) = torch.autograd.grad(layer.double()(x.double()).square().sum(), layer.weight)
-    kernels.unstride_narrow_layers(layer.to(torch.float32, memory_format=torch.channels_last))
+    cpu_fixes.unstride_narrow_layers(layer.to(torch.float32, memory_format=torch.channels_last))
     (ours,) = torch.autograd.grad(layer(x.to(memory_format=torch.channels_last)).square().sum(), layer.weight)
     assert (ours - true).abs().max() < 1e-4 * true.abs().max()
     line = [sys.executable, "-m", "nslabels", "train", "--model", "repvgg_a0", "--img-size", "64", "--steps", "2"]
@@ -337,7 +337,7 @@ def test_a_strided_1x1_stem_trains_with_true_gradients(taught):
 
 
 def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(taught, checkpoint_every_step, monkeypatch):
-    monkeypatch.setattr(loop, "schedule", lambda step, _: 1 if step < 5 else float("nan"))
+    monkeypatch.setattr(loop, "lr_schedule", lambda step, _: 1 if step < 5 else float("nan"))
     with pytest.raises(NslabelsError, match=r"diverged .* by step 6.* of step 5, are kept") as error:
         nslabels.train(steps=20, batch_size=8)
     assert rows("SELECT name FROM models") == [("teacher",)]

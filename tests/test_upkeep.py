@@ -10,7 +10,7 @@ from helpers import CLASSES, add_tiny, make_folder, picture, rows, save_teacher,
 from nslabels import NslabelsError
 from nslabels.cli import main
 from nslabels.store import labels
-from nslabels.trainer import checkpoints, meter
+from nslabels.trainer import checkpoint
 
 QUICK = {"steps": 3, "batch_size": 8, "device": "cpu"}
 
@@ -67,8 +67,8 @@ def test_damaged_rows_are_not_rewritten_under_a_new_digest():
 def untidy(taught, monkeypatch):
     """Iteration 2 is unfinished, and so is a training."""
     monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
-    monkeypatch.setattr(checkpoints, "SECONDS", 0)
-    monkeypatch.setattr(meter, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         nslabels.infer(batch_size=8, progress=stop_at(24, "Labelling"))
     with pytest.raises(KeyboardInterrupt):

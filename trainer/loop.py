@@ -1,9 +1,8 @@
-"""The step loop."""
+"""The training step, with its learning-rate schedule and its moving average of the weights."""
 
 import copy
 import math
-from collections.abc import Generator, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,120 +13,124 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from nslabels.progress import Reporter
-from nslabels.trainer.feed import Tensors
-from nslabels.trainer.kernels import FasterConvolutions, unstride_narrow_layers
-from nslabels.trainer.recipe import Recipe
+from nslabels.trainer.augment import Augment
+from nslabels.trainer.config import TrainConfig
+from nslabels.trainer.cpu_fixes import FasterConvolutions, unstride_narrow_layers
+from nslabels.trainer.data import TrainBatch
 from nslabels.vision.backend import Compiled, Forward
 from nslabels.vision.device import DTYPES, autocast, configure_backend, seed_device
 from nslabels.vision.distributed import Ranks
+from nslabels.vision.models import Classifier
 from nslabels.vision.preprocessing import Normalize
 
 _WARMUP = 0.05  # of the steps
-_AVERAGE_EVERY = 4
+_EMA_EVERY = 4  # steps
 
 
-class Loop:
-    """A network in training, with its optimiser and moving average. `done` steps are behind it."""
+class Trainer:
+    """A network in training, with its optimiser and its moving average. It has taken `step` steps."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        normalize: Normalize,
-        recipe: Recipe,
-        device: torch.device,
-        ranks: Ranks,
-        reporter: Reporter,
+        self, start: Classifier, config: TrainConfig, device: torch.device, ranks: Ranks, reporter: Reporter
     ) -> None:
-        network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         configure_backend(device)
-        self.network, self.average, self.done = network, Average(network, recipe.ema_decay), 0
-        self._normalize, self._recipe, self._device, self._ranks = normalize.to(device), recipe, device, ranks
-        _freeze(network, recipe.freeze)
-        if device.type == "cpu":
-            unstride_narrow_layers(network)
-        eager_cpu = device.type == "cpu" and not recipe.compile
-        self._kernels = FasterConvolutions(DTYPES[recipe.precision]) if eager_cpu else nullcontext()
-        shared = network if ranks.alone else _shared(network, device)
-        self._forward: Forward = (
-            Compiled(shared, reporter, frozen=False, graphs=ranks.alone) if recipe.compile else shared
-        )
-        self._optimizer = create_optimizer_v2(network, "adamw", recipe.lr, recipe.weight_decay, fused=True)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
+        self.step = 0
+        self.network: nn.Module = start.network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.ema = ModelEma(self.network, config.ema_decay)
+        self._config = config
+        self._device = device
+        self._ranks = ranks
+        self._augment = Augment.of(config)
+        self._normalize = Normalize(start.preprocessing).to(device)
+        _freeze(self.network, config.freeze)
 
-    def steps(self, batches: Iterable[Tensors], until: int) -> Generator[Tensor, None, None]:
-        """Learn from each batch, which is this rank's share of it, and yield the loss on that share."""
-        recipe, ranks = self._recipe, self._ranks
-        for canvases, targets, weights in batches:
-            # All randomness follows from the step's number, so a resumed run is the same run.
-            rng = np.random.default_rng([recipe.seed, self.done])
-            seed_device(self._device, int(rng.integers(2**62)) + ranks.rank)
-            pixels = recipe.noise(canvases, recipe.img_size, rng, ranks.shard_mask(recipe.batch_size))
-            with autocast(self._device, recipe.precision), self._kernels:
-                logits = self._forward(self._normalize(pixels))
-            losses = functional.cross_entropy(logits.float(), targets, reduction="none")
-            loss = (losses * weights).sum() * (ranks.size / recipe.batch_size)
-            for group in self._optimizer.param_groups:
-                group["lr"] = recipe.lr * schedule(self.done, recipe.steps)
-            self._scaler.scale(loss).backward()
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
-            self._optimizer.zero_grad()
-            self.done += 1
-            self.average.update(self.done, last=self.done == until)
-            yield loss.detach()
+        self._kernels: AbstractContextManager[object] = nullcontext()
+        if device.type == "cpu":
+            unstride_narrow_layers(self.network)
+            if not config.compile:
+                self._kernels = FasterConvolutions(DTYPES[config.precision])
+        shared = self.network if ranks.alone else _distribute(self.network, device)
+        self._forward: Forward = shared
+        if config.compile:
+            self._forward = Compiled(shared, reporter, frozen=False, graphs=ranks.alone)
+        self._optimizer = create_optimizer_v2(self.network, "adamw", config.lr, config.weight_decay, fused=True)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+
+    def train_step(self, batch: TrainBatch, *, last: bool) -> Tensor:
+        """Learn from this rank's share of a batch, and return its loss. The `last` step always reaches the average."""
+        config = self._config
+        images, targets, weights = batch
+        # All randomness follows from the step's number, so a resumed training is the same training.
+        rng = np.random.default_rng([config.seed, self.step])
+        seed_device(self._device, int(rng.integers(2**62)) + self._ranks.rank)
+
+        pixels = self._augment(images, config.img_size, rng, self._ranks.shard_mask(config.batch_size))
+        with autocast(self._device, config.precision), self._kernels:
+            logits = self._forward(self._normalize(pixels))
+        losses = functional.cross_entropy(logits.float(), targets, reduction="none")
+        # The ranks' gradients are averaged, so this makes the loss the mean over the whole batch.
+        loss = (losses * weights).sum() * (self._ranks.size / config.batch_size)
+
+        for group in self._optimizer.param_groups:
+            group["lr"] = config.lr * lr_schedule(self.step, config.steps)
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        self.step += 1
+        if last or self.step % _EMA_EVERY == 0:
+            self.ema.update(self.step)
+        return loss.detach()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.done} | {name: part.state_dict() for name, part in self._parts().items()}
+        return {"step": self.step} | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done = state["step"]
+        self.step = state["step"]
         for name, part in self._parts().items():
             if state[name]:  # a scaler has no state unless it is in use
                 part.load_state_dict(state[name])
 
     def _parts(self) -> dict[str, Any]:
-        networks = {"network": self.network, "average": self.average.network}
-        return networks | {"adamw": self._optimizer, "scaler": self._scaler}
+        return {"network": self.network, "ema": self.ema.network, "adamw": self._optimizer, "scaler": self._scaler}
 
 
-def _shared(network: nn.Module, device: torch.device) -> nn.Module:
-    """Each rank normalises by its own share of the batch, and the lead's statistics are the ones kept."""
+class ModelEma:
+    """An exponential moving average of a network's weights and batch-norm statistics. It is what gets saved."""
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        self.network = copy.deepcopy(network).requires_grad_(False)
+        self._decay = decay
+        self._averages = [tensor for tensor in self.network.state_dict().values() if tensor.is_floating_point()]
+        self._weights = [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+
+    def update(self, step: int) -> None:
+        # Early on it looks back only about a tenth of the way, or the starting weights would linger.
+        decay = min(self._decay, max(0, 1 - 10 / step))
+        torch._foreach_lerp_(self._averages, self._weights, 1 - decay**_EMA_EVERY)
+
+    def on_cpu(self) -> nn.Module:
+        """Return a copy in the form that is written to disk."""
+        result: nn.Module = copy.deepcopy(self.network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return result.eval()
+
+
+def lr_schedule(step: int, steps: int) -> float:
+    """Return the share of the peak learning rate at a step: a linear warm-up, then a cosine to zero."""
+    progress = (step + 0.5) / steps
+    return min(progress / _WARMUP, (1 + math.cos(math.pi * progress)) / 2)
+
+
+def _distribute(network: nn.Module, device: torch.device) -> nn.Module:
+    """Share the gradients between ranks. Each has its own batch-norm statistics, and rank 0's are the ones kept."""
     group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
     return DistributedDataParallel(network, process_group=group, gradient_as_bucket_view=True)
 
 
 def _freeze(network: nn.Module, share: float) -> None:
-    """Fix the weights, and the batch-norm statistics, of this share of the layers from the input on."""
+    """Fix the weights and the batch-norm statistics of this share of the layers, from the input on."""
     layers = [module for module in network.modules() if list(module.parameters(recurse=False))]
     for layer in layers[: int(share * len(layers))]:
         layer.training = False
         for parameter in layer.parameters(recurse=False):
             parameter.requires_grad_(False)
-
-
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a short ramp, then a cosine to zero."""
-    through = (step + 0.5) / steps
-    return min(through / _WARMUP, (1 + math.cos(math.pi * through)) / 2)
-
-
-class Average:
-    """A moving average of a network's weights and batch-norm statistics."""
-
-    def __init__(self, network: nn.Module, decay: float) -> None:
-        self.network, self._decay = copy.deepcopy(network).requires_grad_(False), decay
-        self._ours, self._theirs = (
-            [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
-            for module in (self.network, network)
-        )
-
-    def update(self, steps_done: int, *, last: bool) -> None:
-        if last or steps_done % _AVERAGE_EVERY == 0:
-            # Never look back much further than a tenth of the way, or the starting weights would linger.
-            decay = min(self._decay, max(0, 1 - 10 / steps_done))
-            torch._foreach_lerp_(self._ours, self._theirs, 1 - decay**_AVERAGE_EVERY)
-
-    def saved(self) -> nn.Module:
-        """A copy in the form that is written to disk."""
-        result: nn.Module = copy.deepcopy(self.network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        return result.eval()

@@ -1,27 +1,37 @@
 """`train`: a teacher from the labelled images, or a noised student from those and a manifest."""
 
-import os
-from dataclasses import dataclass
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from nslabels import fs
-from nslabels.errors import require
+from nslabels.errors import NslabelsError
 from nslabels.options.training import TrainOptions
-from nslabels.progress import Reporter
-from nslabels.store import Store, lineage, manifests, model_files
-from nslabels.store.records import Metrics, Model
-from nslabels.trainer import promotion, remarks, saving
-from nslabels.trainer.learner import Learner, Workshop
-from nslabels.trainer.meter import tensorboard_writer
-from nslabels.trainer.recipe import check_ranges
-from nslabels.vision.distributed import launch
-
-# Options that have no bearing on which training it is: it may resume with others.
-INCIDENTAL = ("restart", "keep_crops", "tensorboard", "device", "devices", "compile", "store", "progress")
+from nslabels.signals import DeferredSignals
+from nslabels.stats import Comparison, compare
+from nslabels.store import failures, lineage, manifests, model_files, tables
+from nslabels.store.failures import Failure
+from nslabels.store.records import Manifest, Metrics, Model
+from nslabels.trainer.checkpoint import History, MetricsLogger
+from nslabels.trainer.data import TrainLoader
+from nslabels.trainer.job import Context, TrainJob, announce, open_context, prepare
+from nslabels.trainer.loop import Trainer
+from nslabels.trainer.model import check_name, imprint_head
+from nslabels.vision import models
+from nslabels.vision.device import seeded
+from nslabels.vision.distributed import SINGLE_RANK
+from nslabels.vision.models import Classifier
+from nslabels.vision.scoring import evaluate_models
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
+    """The result of `train`."""
+
     name: str
     path: str
     architecture: str
@@ -30,7 +40,7 @@ class Trained:
     manifest: int | None
     labeled: int
     pseudo_labeled: int  # distinct images
-    recipe: dict[str, Any]  # every setting, named as `train` takes it
+    recipe: dict[str, object]  # every setting, named as `train` takes it
     device: str
     ranks: int
     loss: float
@@ -41,74 +51,227 @@ class Trained:
     notes: list[str]
 
 
-def train(given: TrainOptions) -> Trained:
-    options = vars(given) | {"temperature": given.temperature or 1.0}
-    manifest, name, pseudo_only, tensorboard = given.manifest, given.name, given.pseudo_only, given.tensorboard
-    store, progress, device = given.store, given.progress, given.device
-    asked = {option: value for option, value in options.items() if value is not None}
-    check_ranges(asked)
-    require(manifest is not None or not pseudo_only, "--pseudo-only needs a manifest.")
-    if tensorboard is not None:
-        tensorboard_writer()
-    command = {option: value for option, value in asked.items() if option not in INCIDENTAL}
-    opened, reporter = Store.open(store), Reporter(progress)
-    with launch(train, given) as ranks:
-        ranks.require_store(opened)
-        shop = Workshop(store=opened, device=ranks.device(device), ranks=ranks, reporter=reporter)
-        selection = None
-        if manifest is not None:  # which may be on the lead's machine alone
-            selection = ranks.run_on_rank0(lambda: manifests.identify(opened, manifest))
-            command["manifest"] = ranks.run_on_rank0(lambda: fs.resolve(manifest))
-        learner = Learner(shop, selection, asked, command, board=os.fspath(tensorboard) if tensorboard else None)
-        if name is not None:
-            saving.check_name(opened, name, learner.job)
-        saved = ranks.run_on_rank0(lambda: model_files.unreported(opened, learner.job))
-        if saved is None:
-            remarks.announce(learner, shop, "student" if selection else "teacher")
-            learner.learn(selection, learner.recipe.steps)
-        record = shop.lead(lambda: _conclude(shop, learner, saved, name))
+@dataclass
+class Fit:
+    """A training under way."""
+
+    job: TrainJob
+    trainer: Trainer
+    logger: MetricsLogger
+    failed: set[Failure] = field(default_factory=set)
+
+    def classifier(self, name: str = "") -> Classifier:
+        """Return the moving average as it is now."""
+        return replace(self.job.start, name=name, network=self.trainer.ema.on_cpu())
+
+
+Relabel = Callable[[Fit, int], Manifest]  # gives the manifest for a segment of the training, by its index
+
+
+def train(options: TrainOptions) -> Trained:
+    """Train one model, save it, and score it on val."""
+    with open_context(train, options) as ctx:
+        store = ctx.store
+        command = options.non_default()
+        manifest = None
+        if (path := options.manifest) is not None:  # it may be on rank 0's machine alone
+            manifest = ctx.ranks.run_on_rank0(lambda: manifests.identify(store, path))
+            command["manifest"] = ctx.ranks.run_on_rank0(lambda: fs.resolve(path))
+        job = prepare(ctx, options, manifest, command)
+        if options.name is not None:
+            check_name(store, options.name, job.key)
+        teacher = job.source and (lineage.teacher_of(store, job.source) or store.promoted_model())
+        model, waited = fit_and_save(ctx, job, "student" if manifest else "teacher")
+        baseline = teacher.name if teacher and teacher.name != model.name else None
+        model, _ = ctx.on_rank0(lambda: score_and_promote(ctx, model, baseline, eligible=True))
+        ctx.on_rank0(lambda: model_files.release(store, model.name))
+    points = store.catalog.get(Metrics, model.job + model.digest).points
     return Trained(
-        name=record.name,
-        path=opened.model_folder(record.name),
-        architecture=record.architecture,
-        init=record.origin if record.pretrained else "scratch",
-        teacher=learner.source.teacher if learner.source else None,
-        manifest=selection.number if selection else None,
-        labeled=learner.survey.labeled,
-        pseudo_labeled=learner.survey.pseudo_labeled,
-        recipe=record.recipe,
-        device=str(shop.device),
-        ranks=ranks.size,
-        loss=_final_loss(opened, record),
-        val_accuracy=record.val_accuracy,
-        promoted=record.promoted,
-        seconds=record.seconds,
-        waited=learner.meter.waited,
-        notes=reporter.notes,
+        name=model.name,
+        path=store.model_folder(model.name),
+        architecture=model.architecture,
+        init=model.origin if model.pretrained else "scratch",
+        teacher=job.source.teacher if job.source else None,
+        manifest=manifest.number if manifest else None,
+        labeled=job.stats.labeled,
+        pseudo_labeled=job.stats.pseudo_labeled,
+        recipe=model.recipe,
+        device=str(ctx.device),
+        ranks=ctx.ranks.size,
+        loss=[value for _, metric, value in points if metric == "loss"][-1],
+        val_accuracy=model.val_accuracy,
+        promoted=model.promoted,
+        seconds=model.seconds,
+        waited=waited,
+        notes=ctx.reporter.notes,
     )
 
 
-def _final_loss(store: Store, model: Model) -> float:
-    points = store.catalog.get(Metrics, model.job + model.digest).points
-    return [value for _, metric, value in points if metric == "loss"][-1]
+def fit_and_save(
+    ctx: Context, job: TrainJob, role: str, segment_ends: Sequence[int] = (), relabel: Relabel | None = None
+) -> tuple[Model, float]:
+    """Train and store a model, unless this job did so before it was stopped. Also return its seconds of data wait.
+
+    The model is saved before it is scored, so that nothing which goes wrong there can lose it.
+    """
+    model = ctx.on_rank0(lambda: model_files.unreported(ctx.store, job.key))
+    waited = 0.0
+    if model is None:
+        announce(ctx, job, role.replace("pretrained", "student"))
+        state = fit(ctx, job, segment_ends or [job.config.steps], relabel)
+        waited = state.logger.history.seconds_waited
+        model = ctx.on_rank0(lambda: _save(ctx, state, role))
+    ctx.on_rank0(job.checkpoint.discard)
+    return model, waited
 
 
-def _conclude(shop: Workshop, learner: Learner, saved: Model | None, name: str | None) -> Model:
-    """Save the model before it is scored, so that nothing that goes wrong there can lose it."""
-    store, source = shop.store, learner.source
-    model = saved or learner.save(name, "student" if source else "teacher")
-    learner.close()
-    rival = (lineage.teacher_of(store, source) or store.promoted_model()) if source else None
-    rival_name = rival.name if rival and rival.name != model.name else None
-    accuracy, pair = promotion.score(store, model, rival_name, shop.device, shop.reporter)
-    worse = pair is not None and pair.verdict == "worse"
+def fit(ctx: Context, job: TrainJob, segment_ends: Sequence[int], relabel: Relabel | None) -> Fit:
+    """Take every step. Each segment of the steps after the first learns from a new manifest, which `relabel` makes."""
+    try:
+        with seeded(ctx.device, job.config.seed):
+            loader = job.loader(ctx, job.manifest)
+            state = _start(ctx, job, loader)
+            for segment, end in enumerate(segment_ends):
+                if end <= state.trainer.step:
+                    continue
+                manifest = job.manifest
+                if segment and relabel:
+                    manifest = relabel(state, segment)
+                    loader = job.loader(ctx, manifest)
+                _note_manifest(ctx, state, manifest, end)
+                _train_segment(ctx, state, loader, end)
+    except torch.OutOfMemoryError:
+        raise NslabelsError(
+            f"{ctx.device} ran out of memory in training. Lower --batch-size from {job.config.batch_size:,} or "
+            f"--img-size from {job.config.img_size}, choose a smaller --model, or share each batch with --devices."
+        ) from None
+    state.logger.close()
+    return state
+
+
+def _start(ctx: Context, job: TrainJob, loader: TrainLoader) -> Fit:
+    """Set up the trainer, from the checkpoint if there is one."""
+    if not job.resumed and job.spec.pretrained and not job.has_trained_head:
+        wanted = min(job.stats.labeled + job.stats.pseudo_labeled, max(512, 10 * len(job.start.classes)))
+        batches = loader.batches(range(math.ceil(wanted / job.config.batch_size)), SINGLE_RANK)
+        imprint_head(job.start, batches, ctx.device)
+    trainer = Trainer(job.start, job.config, ctx.device, ctx.ranks, ctx.reporter)
+    history = History(**job.resumed["history"]) if job.resumed else History()
+    logger = MetricsLogger(history, job.config, ctx.ranks, ctx.reporter)
+    if job.resumed:
+        trainer.load_state_dict(job.resumed)
+        history.losses = [loss.to(ctx.device) for loss in history.losses]
+        logger.log_step(trainer.step, job.resumed["loss"].to(ctx.device))
+        ctx.reporter.note(f"Resuming after step {trainer.step:,} of {job.config.steps:,}.")
+    ctx.ranks.run_on_rank0(lambda: tables.pin(job.images.table))
+    return Fit(job, trainer, logger)
+
+
+def _note_manifest(ctx: Context, state: Fit, manifest: Manifest | None, end: int) -> None:
+    history = state.logger.history
+    if manifest and ctx.run and history.segment_end != end:  # else it was noted before the training was stopped
+        state.logger.log(state.trainer.step, "selected", manifest.images)
+    if manifest and manifest.number not in history.manifests:
+        history.manifests.append(manifest.number)
+    history.segment_end = end
+
+
+def _train_segment(ctx: Context, state: Fit, loader: TrainLoader, end: int) -> None:
+    """Take the steps up to `end`. Ctrl-C and SIGTERM take effect once a checkpoint has been written."""
+    trainer = state.trainer
+    history = state.logger.history
+    state.logger.report(trainer.step)
+    started = time.perf_counter() - history.seconds
+    with closing(loader.batches(range(trainer.step, end), ctx.ranks)) as batches, DeferredSignals() as stop:
+        for batch in batches:
+            loss = trainer.train_step(batch, last=trainer.step + 1 == end)
+            history.seconds = time.perf_counter() - started
+            finished = trainer.step == state.job.config.steps
+            if ctx.ranks.is_rank0 and (state.job.checkpoint.due or stop.asked) and not finished:
+                _save_checkpoint(state, loss)
+                if stop.asked:
+                    stop.obey()
+            state.logger.log_step(trainer.step, loss)
+            if not math.isfinite(history.loss):
+                raise _diverged(state)
+    _require_finite(state, trainer.ema.network.state_dict().values())
+    history.seconds_waited += loader.seconds_waited
+    state.failed.update(*ctx.ranks.all_gather(lambda: loader.failed))
+
+
+def _save_checkpoint(state: Fit, loss: torch.Tensor) -> None:
+    job = state.job
+    _require_finite(state, [loss, *state.trainer.network.state_dict().values()])
+    progress = {"inputs": job.inputs, "history": vars(state.logger.history), "loss": loss}
+    length = {"steps": job.config.steps, "batch_size": job.config.batch_size}
+    job.checkpoint.save(state.trainer.state_dict() | progress | length, models.model_files(state.classifier()))
+
+
+def _require_finite(state: Fit, tensors: Iterable[torch.Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise _diverged(state)
+
+
+def _diverged(state: Fit) -> NslabelsError:
+    good = state.job.checkpoint
+    kept = f" The last good weights, of step {good.step:,}, are kept: --init {good.folder}" if good.step else ""
+    return NslabelsError(
+        f"Training diverged to NaN or infinity by step {state.trainer.step:,}, and no model was saved. "
+        f"Lower --lr from {state.job.config.lr:g}, or try --precision fp32.{kept}"
+    )
+
+
+def _save(ctx: Context, state: Fit, role: str) -> Model:
+    """Store the model, not yet promoted. Its name stays claimed by the job until it is released."""
+    store = ctx.store
+    job = state.job
+    history = state.logger.history
+    if state.failed:
+        failures.update(store, state.failed)
+        ctx.reporter.note(failures.describe(state.failed))
+    classifier = state.classifier()
+    record = Model(
+        name="",
+        architecture=job.spec.config["architecture"],
+        origin=job.spec.name,
+        pretrained=job.spec.pretrained,
+        parent=job.spec.record.name if job.spec.record and job.spec.pretrained else None,
+        classes=store.keep_classes(classifier.classes),
+        parameters=models.count_parameters(classifier.network),
+        digest=classifier.digest,
+        files={},
+        manifests=history.manifests,
+        images_version=job.images.table.version,
+        recipe=job.config.recipe(),
+        promoted=False,
+        val_accuracy=None,
+        seconds=history.seconds,
+        run=ctx.run,
+        job=job.key,
+    )
+    store.catalog.put(lambda: Metrics(job=job.key, digest=record.digest, points=history.points))
+    return model_files.save(store, record, models.model_files(classifier), job.config.name, role)
+
+
+def score_and_promote(
+    ctx: Context, model: Model, baseline: str | None, *, eligible: bool
+) -> tuple[Model, Comparison | None]:
+    """Record a model's accuracy on val. If it is `eligible`, it is the new default model unless `baseline` beats it."""
+    names = [model.name, baseline] if baseline else [model.name]
+    found = evaluate_models(ctx.store, names, "val", ctx.device, "auto", ctx.reporter)
+    accuracy = found.scores[0].accuracy if found else None
+    pair = compare(baseline, found.correct[1], model.name, found.correct[0]) if found and baseline else None
+    worse = pair is not None and (pair.difference < 0 if ctx.run else pair.verdict == "worse")
+    if ctx.run and accuracy is not None:
+        ctx.reporter.note(f"{model.name} has {accuracy:.1%} on val.")
     if pair and worse:
-        shop.reporter.note(promotion.rejection(pair))
-    elif pair and pair.difference < 0:
-        shop.reporter.note(
-            f"{model.name} is {-100 * pair.difference:.1f} points below {pair.baseline} on val, which may be chance. "
-            f"To keep that one, pass --teacher {pair.baseline} to `infer`."
+        ctx.reporter.note(
+            f"{model.name} is worse than {baseline} on val, by {-100 * pair.difference:.1f} points, so it does not "
+            f"become the next teacher. To use it all the same, pass --teacher {model.name}."
         )
-    model = promotion.record(store, model, accuracy, promoted=not worse)
-    model_files.release(store, model.name)
-    return model
+    elif pair and pair.difference < 0:
+        ctx.reporter.note(
+            f"{model.name} is {-100 * pair.difference:.1f} points below {baseline} on val, which may be chance. "
+            f"To keep that one, pass --teacher {baseline} to `infer`."
+        )
+    return ctx.store.catalog.put(lambda: replace(model, val_accuracy=accuracy, promoted=eligible and not worse)), pair

@@ -194,6 +194,12 @@ class TrainOptions(TrainingOptions):
         ),
     ] = None
 
+    @classmethod
+    def from_given(cls, given: dict[str, object]) -> Self:
+        options = super().from_given(given)
+        require(options.manifest is not None or not options.pseudo_only, "--pseudo-only needs a manifest.")
+        return options
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(TrainingOptions, RuleOptions):

@@ -26,6 +26,20 @@ def is_free(store: Store, name: str, job: str) -> bool:
     return claim.job == job if claim and claim.job else not fs.is_folder(store.model_folder(name))
 
 
+def require_free(store: Store, name: str, job: str) -> None:
+    """Refuse a name that another model or another job has."""
+    claim = store.catalog.find(Claim, name)
+    if (claim and claim.job == job) or is_free(store, name, job):
+        return
+    require(
+        not store.catalog.find(Model, name),
+        f"The store already has a model {name}, which is never overwritten. Choose another --name.",
+    )
+    raise NslabelsError(
+        f"An unfinished training or a stray folder has the name {name}. Choose another --name, or see `gc`."
+    )
+
+
 def save(store: Store, record: Model, files: dict[str, bytes], name: str | None, role: str) -> Model:
     """Store a model as `name` or, if that is None or has been taken meanwhile, under a numbered name.
 

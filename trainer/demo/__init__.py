@@ -2,35 +2,38 @@
 
 import io
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-import nslabels
 from nslabels.errors import require
 from nslabels.options.images import Split
-from nslabels.options.training import DemoOptions
+from nslabels.options.training import DemoOptions, RunOptions, TrainOptions
 from nslabels.progress import Reporter
 from nslabels.sources.add import register
 from nslabels.sources.entries import Entry, Source
 from nslabels.stats import Comparison
 from nslabels.store import Store
-from nslabels.trainer.run import Outcome
+from nslabels.trainer.run import Outcome, run
+from nslabels.trainer.train import train
 from nslabels.vision.device import pick_device
 
-_PER_DIGIT, _SIDE = 500, 28
-_TEST, _VAL, _LABELED = 100, 50, 3  # of each digit; the rest are the pool
+_SIDE = 28
+_PER_DIGIT = 500
+_HELD_OUT = (100, 150)  # of each digit, the first 100 are test and the next 50 val
+_LABELED = 3  # of each digit
 # A mirrored digit is not that digit.
-_RECIPE: dict[str, Any] = {"hflip": 0.0, "color": False}
-_TEACHER: dict[str, Any] = {"model": "nsnet16", "steps": 200, "batch_size": 32}
-_RUN: dict[str, Any] = {"steps": 280, "relabels": 5}
+_TEACHER = TrainOptions(model="nsnet16", steps=200, batch_size=32, hflip=0, color=False)
+_RUN = RunOptions(steps=280, relabels=5)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demo:
+    """The result of `demo`."""
+
     store: str
     teacher: str
     student: str
@@ -44,23 +47,23 @@ class Demo:
 
 
 def demo(options: DemoOptions) -> Demo:
-    seed, device, store, progress = options.seed, options.device, options.store, options.progress
-    started, target = time.perf_counter(), Store(store)
-    require(seed >= 0, "--seed must be at least 0.")
+    """Train a teacher on 30 labelled digits, and then `run` on the unlabelled ones."""
+    started = time.perf_counter()
+    target = Store(options.store)
     require(
         not target.exists or target.header.demo,
         f"{target.path} holds your own data. Give the demo a store of its own, such as --store demo.db.",
     )
-    pick_device(device)
+    pick_device(options.device)
     target.create(demo=True)
-    splits = digits_by_split(seed)
+    splits = digits_by_split(options.seed)
     for split, entries in splits.items():
         register(
             target, Source(location="digits#", loose=False, entries=entries, total=len(entries)), split, Reporter()
         )
 
-    common: dict[str, Any] = {"seed": seed, "store": target.path, "device": device, "progress": progress}
-    outcome = nslabels.run(teacher=nslabels.train(**_RECIPE, **_TEACHER, **common).name, **_RUN, **common)
+    teacher = train(replace(_TEACHER, **vars(options)))
+    outcome = run(replace(_RUN, teacher=teacher.name, **vars(options)))
     return Demo(
         store=target.path,
         teacher=outcome.teacher,
@@ -76,12 +79,13 @@ def demo(options: DemoOptions) -> Demo:
 
 
 def digits_by_split(seed: int) -> dict[Split, list[Entry]]:
+    """Cut the digits out of their one image, where they lie in order, 100 to a row."""
     with files(__name__).joinpath("digits.webp").open("rb") as file:
         sheet = np.asarray(Image.open(file).convert("L"))
     digits = sheet.reshape(-1, _SIDE, 100, _SIDE).swapaxes(1, 2).reshape(-1, _SIDE, _SIDE)
     # The held-out digits are the same for every seed, so that one store can take several runs.
     order = np.random.default_rng(0).permuted(np.arange(len(digits)).reshape(10, _PER_DIGIT), axis=1)
-    test, val, rest = np.split(order, [_TEST, _TEST + _VAL], axis=1)
+    test, val, rest = np.split(order, _HELD_OUT, axis=1)
     labeled, pool = np.split(np.random.default_rng(seed).permuted(rest, axis=1), [_LABELED], axis=1)
     splits: dict[Split, Any] = {"labeled": labeled, "unlabeled": pool, "val": val, "test": test}
     return {

@@ -5,7 +5,7 @@ All draws happen on the host. So the device is never asked which images got an o
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 
 import numpy as np
@@ -14,69 +14,76 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from nslabels.options.training import MAX_MAGNITUDE, TrainOptions
 from nslabels.vision.device import to_device
 from nslabels.vision.preprocessing import luma, warp
 
-MAX_MAGNITUDE = 10
 _GREY = 128.0
 Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Noise:
-    min_crop: float  # the smallest share of the image's area that a crop keeps
-    shift: float  # how far a crop may stray outside the image, as a share of its side
-    hflip: float  # probabilities
+class Augment:
+    """The input noise. Its fields are the options of the same names."""
+
+    min_crop: float
+    shift: float
+    hflip: float
     vflip: float
-    ops: int  # RandAugment ops for each image
-    magnitude: float  # an op's strength is uniform up to this, where 10 is its whole range
+    ops: int
+    magnitude: float
     color: bool
-    cutout: float  # the largest side of the grey square, as a share of the image's
+    cutout: float
 
-    def __call__(self, canvas: Tensor, size: int, rng: np.random.Generator, mine: Mask | None = None) -> Tensor:
-        """From uint8 (n, 3, h, w) to float (n, 3, size, size), on the 0 to 255 scale.
+    @classmethod
+    def of(cls, options: TrainOptions) -> "Augment":
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
-        If the canvases are only `mine` of a larger batch, they get the noise that they would get in it.
+    def __call__(self, images: Tensor, size: int, rng: np.random.Generator, mine: Mask | None = None) -> Tensor:
+        """Turn uint8 pre-crop images (n, 3, h, w) into float (n, 3, size, size), on the 0 to 255 scale.
+
+        If the images are only `mine` of a batch that ranks share, they get the noise that they would get in the whole.
         """
-        mine = np.ones(len(canvas), bool) if mine is None else mine
+        mine = np.ones(len(images), bool) if mine is None else mine
         names = [*_GEOMETRY, *(_COLOR if self.color else ()), "identity"]
-        chosen = rng.integers(len(names), size=(self.ops, len(mine)))
-        strengths = rng.uniform(-1, 1, chosen.shape) * self.magnitude / MAX_MAGNITUDE
-        chosen, strengths = chosen[:, mine], strengths[:, mine]
+        chosen = rng.integers(len(names), size=(self.ops, len(mine)))[:, mine]
+        strengths = rng.uniform(-1, 1, (self.ops, len(mine)))[:, mine] * self.magnitude / MAX_MAGNITUDE
 
         # Crop, flips and geometric ops make one matrix for each image, so it is resampled once.
-        matrices = self._crops(len(mine), canvas.shape[2], canvas.shape[3], rng)[mine]
+        matrices = self._crops(len(mine), images.shape[2], images.shape[3], rng)[mine]
         for ops, strength in zip(chosen, strengths, strict=True):
             for op, matrix in enumerate(_GEOMETRY.values()):
-                rows = np.flatnonzero(ops == op)
-                matrices[rows] @= matrix(strength[rows])
-        x = warp(canvas.float(), to_device(matrices[:, :2], canvas.device), size)
+                matrices[ops == op] @= matrix(strength[ops == op])
+        x = warp(images.float(), to_device(matrices[:, :2], images.device), size)
 
         for ops, strength in zip(chosen, strengths, strict=True):
+            # Sorted by op, each op's rows are one slice, so two copies to the device serve them all.
             order = np.argsort(ops, stable=True)
-            places, amounts = to_device(order, x.device), to_device(strength[order], x.device).view(-1, 1, 1, 1)
+            rows = to_device(order, x.device)
+            amounts = to_device(strength[order], x.device).view(-1, 1, 1, 1)
             for name, (start, end) in zip(names, pairwise(ops[order].searchsorted(range(len(names) + 1))), strict=True):
                 if name in _COLOR and start < end:
-                    some = places[start:end]
-                    x[some] = _COLOR[name](x[some], amounts[start:end]).clamp_(0, 255)
+                    x[rows[start:end]] = _COLOR[name](x[rows[start:end]], amounts[start:end]).clamp_(0, 255)
         return self._cut_out(x, rng.random((3, len(mine), 1))[:, mine]) if self.cutout else x
 
     def _crops(self, n: int, height: int, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
-        """(n, 3, 3): from the output's coordinates to the canvas's, both running from -1 to 1."""
-        canvas, short = np.array([width, height]), min(height, width)
+        """Return random crops and flips as (n, 3, 3) matrices from the output's coordinates to the input's, -1 to 1."""
+        whole = np.array([width, height])
+        short = min(height, width)
         area = rng.uniform(self.min_crop, 1, (n, 1))
-        aspect = (4 / 3) ** (rng.uniform(-1, 1, (n, 1)) * (self.min_crop < 1) * [0.5, -0.5])
-        sides = np.minimum(short * np.sqrt(area) * aspect, canvas)
-        stray = self.shift * short
-        # Whole-pixel corners keep an unscaled crop sharp.
-        corner = np.rint(rng.uniform(-stray, canvas - sides + stray))
+        # As in RandomResizedCrop, the aspect ratio is log-uniform from 3/4 to 4/3, and each side takes half of it.
+        stretch = (4 / 3) ** (rng.uniform(-1, 1, (n, 1)) * (self.min_crop < 1) * [0.5, -0.5])
+        sides = np.minimum(short * np.sqrt(area) * stretch, whole)
+        margin = self.shift * short
+        corner = np.rint(rng.uniform(-margin, whole - sides + margin))  # whole pixels keep an unscaled crop sharp
         flips = np.where(rng.random((n, 2)) < [self.hflip, self.vflip], -1, 1)
         matrices = np.tile(np.eye(3), (n, 1, 1))
-        matrices[:, [0, 1], [0, 1]] = flips * sides / canvas
-        matrices[:, :2, 2] = (2 * corner + sides) / canvas - 1
+        matrices[:, [0, 1], [0, 1]] = flips * sides / whole
+        matrices[:, :2, 2] = (2 * corner + sides) / whole - 1
         return matrices
 
     def _cut_out(self, x: Tensor, uniform: NDArray[np.float64]) -> Tensor:
+        """Grey one square of each image. `uniform` is (3, n, 1): its centre's row and column, and its size."""
         size = x.shape[-1]
         draws = to_device(uniform * size, x.device)
         inside = (torch.arange(size, device=x.device) + 0.5 - draws[:2]).abs() < draws[2] * self.cutout / 2
@@ -87,6 +94,8 @@ Matrices = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
 def _entry(row: int, column: int, most: float) -> Matrices:
+    """Return the op that sets one entry of the matrix, which is a shear or a translation."""
+
     def matrices(strength: NDArray[np.float64]) -> NDArray[np.float64]:
         result = np.tile(np.eye(3), (len(strength), 1, 1))
         result[:, row, column] = strength * most
@@ -96,27 +105,32 @@ def _entry(row: int, column: int, most: float) -> Matrices:
 
 
 def _rotate(strength: NDArray[np.float64]) -> NDArray[np.float64]:
-    angle, result = strength * math.radians(30), np.tile(np.eye(3), (len(strength), 1, 1))
+    angle = strength * math.radians(30)
+    result = np.tile(np.eye(3), (len(strength), 1, 1))
     result[:, 0, 0] = result[:, 1, 1] = np.cos(angle)
-    result[:, 0, 1], result[:, 1, 0] = -np.sin(angle), np.sin(angle)
+    result[:, 0, 1] = -np.sin(angle)
+    result[:, 1, 0] = np.sin(angle)
     return result
 
 
 def _enhance(degenerate: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Pillow's ImageEnhance: move towards a degenerate image, or away from it."""
+    """Return an op like Pillow's ImageEnhance, which moves towards a degenerate image or away from it."""
     return lambda x, strength: torch.lerp(x, degenerate(x), -0.9 * strength)
 
 
 def _smooth(x: Tensor) -> Tensor:
+    """Apply Pillow's SMOOTH filter, which weighs the centre 5 and each of its 8 neighbours 1."""
     return (9 * functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False) + 4 * x) / 13
 
 
 def _autocontrast(x: Tensor, _: Tensor) -> Tensor:
-    low, high = x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
+    low = x.amin((2, 3), keepdim=True)
+    high = x.amax((2, 3), keepdim=True)
     return torch.where(high - low >= 1, (x - low) * (255 / (high - low).clamp(min=1)), x)
 
 
 def _equalize(x: Tensor, _: Tensor) -> Tensor:
+    """Equalise each channel's histogram: a level becomes the share of the pixels that are darker."""
     levels = x.round().long().flatten(2)
     counts = x.new_zeros(len(x), 3, 256).scatter_add_(2, levels, x.new_ones(1).expand_as(levels))
     darker = counts.cumsum(2) - counts
@@ -126,7 +140,7 @@ def _equalize(x: Tensor, _: Tensor) -> Tensor:
 
 
 def _posterize(x: Tensor, strength: Tensor) -> Tensor:
-    step = 2 ** (4 * strength.abs()).round()
+    step = 2 ** (4 * strength.abs()).round()  # it drops up to 4 of the 8 bits
     return (x.round() / step).floor() * step
 
 

@@ -1,0 +1,168 @@
+"""A run's `infer` and `query`: labelling the pool and selecting from it, before a student starts and as it trains."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nslabels.options.selection import QueryOptions
+from nslabels.progress import Notice, Progress, Reporter
+from nslabels.selection.filters import NothingSelected
+from nslabels.selection.query import query
+from nslabels.store import tables
+from nslabels.store.images import TO_LABEL, Images
+from nslabels.store.labels import on_val, open_labels
+from nslabels.store.records import Iteration, Manifest
+from nslabels.trainer.state import RunState
+from nslabels.trainer.train import Fit
+from nslabels.vision.backend import count_flops, worth_compiling
+from nslabels.vision.device import pick_precision
+from nslabels.vision.labelling import LabellingJob
+from nslabels.vision.models import Classifier
+from nslabels.vision.predictor import Predictor
+
+# The share of each class that is trusted grows over a run, as in curriculum pseudo-labelling.
+_FIRST_SHARE = 0.5
+_LAST_SHARE = 0.95
+
+
+class Relabeller:
+    """Labels and selects for one run. What an earlier attempt at the same run has stored is used again."""
+
+    def __init__(self, run: RunState, rounds: int) -> None:
+        self._run = run
+        self._rounds = rounds
+        self._compile = run.options.compile
+        self._precision = pick_precision(run.options.precision, run.ctx.device)
+        self._reporter = Reporter(self._report_once)
+        self._reported: set[str] = set()
+
+    def label(
+        self, teacher: Classifier, *, snapshot: int | None = None, distances: bool = False, newest: bool = False
+    ) -> Iteration:
+        """Return an iteration of the teacher's labels. With `newest`, a stored one serves only if it is the last.
+
+        `snapshot` is the first manifest of a teacher that is a student in training.
+        """
+        ctx = self._run.ctx
+        features = distances or self._mentions("distance")
+        with self._timed():
+            if stored := ctx.on_rank0(lambda: self._stored(teacher, newest, features)):
+                return stored
+            # A stored model is built differently, so it shares no compiled code, and is judged by its one pass.
+            compile = self._compile if snapshot or self._compile is False else None
+            predictor = Predictor(
+                teacher,
+                ctx.device,
+                self._precision,
+                self._reporter,
+                compile=compile,
+                features=features,
+                caches=ctx.caches,
+            )
+            job = LabellingJob(ctx.store, predictor, ctx.ranks, self._reporter, snapshot=snapshot)
+            return job.run(crops=self._run.options.keep_crops)
+
+    def select(self, iteration: Iteration, number: int, progress: float) -> Manifest:
+        """Return a manifest for round `number`, when it is `progress` of the way through, from 0 to 1."""
+        store = self._run.ctx.store
+        wanted = self._query_options(iteration, (number - 1 + progress) / self._rounds)
+
+        names = ("in_domain", "align", "adaptive", "weight", "top_share")
+        rules = {name: value for name in names if (value := getattr(wanted, name))}
+
+        def find_or_make() -> int | None:
+            now = iteration.number, Images(store).table.version, wanted.predicate, wanted.balance, rules
+            for old in store.kept_manifests():
+                if (old.iteration, old.images_version, old.predicate, old.balance, old.rules) == now:
+                    return old.number
+            return query(wanted).manifest
+
+        with self._timed():
+            return store.catalog.get(Manifest, self._run.ctx.on_rank0(find_or_make) or 0)
+
+    def relabel(self, number: int, segment_ends: list[int], state: Fit, segment: int) -> Manifest:
+        """Return the manifest for a segment of round `number`. The student's own moving average labels the pool."""
+        ctx = self._run.ctx
+        history = state.logger.history
+        last = ctx.store.catalog.get(Manifest, history.manifests[-1])
+        iteration = ctx.store.catalog.get(Iteration, last.iteration)
+        if history.segment_end != segment_ends[segment] or iteration.removed:  # else it was stopped in this segment
+            teacher = state.classifier(f"run {ctx.run}, round {number}, step {state.trainer.step}")
+            if not ctx.ranks.alone:  # each rank has batch-norm statistics of its own
+                buffers = ctx.ranks.run_on_rank0(lambda: dict(teacher.network.named_buffers()))
+                teacher.network.load_state_dict(buffers, strict=False)
+            self._decide_on_compiling(teacher, len(segment_ends) * self._rounds)
+            iteration = self.label(teacher, snapshot=history.manifests[0])
+            labels = tables.ById(open_labels(ctx.store, iteration))
+            truth, predicted = on_val(Images(ctx.store), labels, teacher.classes)
+            if len(truth):
+                state.logger.log(state.trainer.step, "val_accuracy", float((truth == predicted).mean()))
+        try:
+            return self.select(iteration, number, segment / (len(segment_ends) - 1))
+        except NothingSelected:
+            ctx.reporter.note(f"Nothing in iteration {iteration.number} passes, so the last manifest serves again.")
+            return last
+
+    def _query_options(self, iteration: Iteration, progress: float) -> QueryOptions:
+        """Return the options of `query`, when the whole run is `progress` of the way through."""
+        options = self._run.options
+        store = self._run.ctx.store
+        predicate = options.where
+        if predicate and iteration.previous is None and self._mentions("prev_label|prev_conf|flips"):
+            predicate = f"(\n{predicate}\n) IS NOT FALSE"  # there is nothing to agree with yet
+        balance = options.balance or "auto"
+        align = options.align or "auto"
+        growing_share = round(_FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress, 3)
+        return QueryOptions(
+            predicate,
+            balance=None if balance == "none" else balance,
+            align=None if align == "none" else align,
+            top_share=options.top_share or (growing_share if balance == "auto" else None),
+            adaptive=options.adaptive,
+            weight=options.weight,
+            in_domain=options.in_domain is not False and bool(Images(store).class_counts()),
+            iteration=iteration.number,
+            out=None,
+            store=store.path,
+            progress=self._reporter,
+        )
+
+    def _mentions(self, columns: str) -> bool:
+        options = self._run.options
+        return bool(re.search(rf"\b({columns})\b", f"{options.where} {options.weight}", re.IGNORECASE))
+
+    def _decide_on_compiling(self, teacher: Classifier, passes: int) -> None:
+        if self._compile is None:
+            ctx = self._run.ctx
+            flops = count_flops(teacher.network, teacher.preprocessing.input_size)
+            flops *= passes * Images(ctx.store).table.count_rows(TO_LABEL)
+            self._compile = worth_compiling(ctx.device, self._precision, flops, training=False)
+
+    def _stored(self, teacher: Classifier, newest: bool, features: bool) -> Iteration | None:
+        store = self._run.ctx.store
+        after = self._run.record.after_iteration
+        complete = store.complete_iterations()
+        distances = features and bool(Images(store).class_counts())
+        for iteration in reversed(complete[-1:] if newest else complete):
+            current = iteration.number == after and iteration.images_version == Images(store).table.version
+            current &= iteration.top_k > 1 and (iteration.embeddings or iteration.distances or not features)
+            usable = iteration.teacher_digest == teacher.digest and iteration.distances >= distances
+            if usable and (iteration.number > after or current):
+                return iteration
+        return None
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._run.seconds["relabelling"] += time.perf_counter() - started
+
+    def _report_once(self, event: Progress | Notice) -> None:
+        """Pass an event on, unless it is a notice that an earlier relabelling gave with other figures."""
+        if isinstance(event, Notice):
+            gist = re.sub(r"[\d,.%]+|\(.*?\)", "", event.text.partition(":")[0])
+            if gist in self._reported:
+                return
+            self._reported.add(gist)
+        self._run.ctx.reporter(event)

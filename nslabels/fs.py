@@ -22,6 +22,8 @@ _LINKED_FROM = 1 << 20  # bytes
 
 
 class Item(NamedTuple):
+    """A file in a listing."""
+
     name: str  # below the folder that was listed
     size: int
     mtime_ns: int
@@ -32,6 +34,7 @@ def is_remote(place: object) -> bool:
 
 
 def resolve(location: str | os.PathLike[str]) -> str:
+    """Return the place that a user's path or address names."""
     text = os.fspath(location)
     if "://" not in text:
         return str(Path(text).expanduser().resolve())
@@ -58,19 +61,23 @@ def output_path(out: str | os.PathLike[str], store: str | None) -> Path:
     return path
 
 
+def is_writable(folder: str) -> bool:
+    """Return whether a folder can be written to or, if it is not there, made. S3 can't tell without trying."""
+    if is_remote(folder):
+        return True
+    return os.access(next(path for path in (Path(folder), *Path(folder).parents) if path.exists()), os.W_OK)
+
+
 def require_writable(store: str) -> None:
-    """Refuse a read-only store before any work is done. One that does not exist yet needs a writable parent."""
-    if not is_remote(store):
-        folder = next(path for path in (Path(store), *Path(store).parents) if path.exists())
-        require(
-            os.access(folder, os.W_OK),
-            f"{folder} is read-only, and this command writes to the store. Copy the store to a writable folder, "
-            "and name that with --store.",
-        )
+    """Refuse a read-only store before any work is done."""
+    require(
+        is_writable(store),
+        f"{store} is read-only, and this command writes to the store. Name a writable one, or a copy, with --store.",
+    )
 
 
 def lance_options(place: str) -> dict[str, str] | None:
-    """What Lance needs to reach the same server as we do. It finds the credentials itself."""
+    """Return what Lance needs to reach the same server as we do. It finds the credentials itself."""
     endpoint = _endpoint() if is_remote(place) else None
     return {"aws_endpoint": endpoint, "allow_http": str(endpoint.startswith("http:")).lower()} if endpoint else None
 
@@ -95,7 +102,7 @@ def is_file(place: str) -> bool:
 
 
 def stamp(place: str) -> tuple[int, int]:
-    """A file's size, and when it was written in nanoseconds."""
+    """Return a file's size, and when it was written in nanoseconds."""
     if not is_remote(place):
         stat = os.stat(place)
         return stat.st_size, stat.st_mtime_ns
@@ -113,7 +120,7 @@ def children(folder: str) -> list[str]:
 
 
 def items(folder: str) -> list[Item]:
-    """Every file below a folder, in name order."""
+    """List every file below a folder, in name order."""
     from pyarrow import fs
 
     system, path = _system(folder)
@@ -123,7 +130,7 @@ def items(folder: str) -> list[Item]:
 
 @contextmanager
 def reading(place: str) -> Iterator[Any]:
-    """A binary file with `size()`."""
+    """Open a binary file that has `size()`."""
     system, path = _system(place)
     with system.open_input_file(path) as file:
         yield file
@@ -196,7 +203,7 @@ def download(place: str, target: Path) -> None:
 
 
 def local_copy(folder: str, names: list[str], key: str) -> Path:
-    """The folder itself, or a copy of these files in the user's cache. `key` must change whenever they do."""
+    """Return the folder itself, or a cached copy of these files. `key` must change whenever they do."""
     if not is_remote(folder):
         return Path(folder)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nslabels")
@@ -239,7 +246,7 @@ def _system(place: str) -> tuple[Any, str]:
 
 @cache
 def _client(bucket: str, endpoint: str | None, region: str | None, process: int) -> Any:
-    """One for each `process`, since a forked child must not share its parent's connections."""
+    """Return a client for each `process`, since a forked child must not share its parent's connections."""
     from pyarrow import fs
 
     region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))

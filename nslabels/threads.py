@@ -11,6 +11,7 @@ Result = TypeVar("Result")
 
 
 def cores() -> int:
+    """Return how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -20,7 +21,7 @@ def map_ahead(
     workers: int,
     initializer: Callable[[], object] | None = None,
 ) -> Generator[Result, None, None]:
-    """Like `map`, in order, with a bounded number of results waiting."""
+    """Yield the results of `map` in order, computed on threads with a bounded number waiting."""
     pool = ThreadPoolExecutor(workers, "nslabels", initializer)
     waiting: deque[Future[Result]] = deque()
     try:
@@ -35,13 +36,15 @@ def map_ahead(
 
 
 def grouped(items: Iterable[Item], size: Callable[[Item], float], enough: float) -> Iterator[list[Item]]:
-    """Consecutive items, each group ending once their sizes add up to `enough`."""
-    group, total = [], 0.0
+    """Yield groups of consecutive items, each ending once their sizes add up to `enough`."""
+    group = []
+    total = 0.0
     for item in items:
         group.append(item)
         total += size(item)
         if total >= enough:
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
     if group:
         yield group

@@ -16,7 +16,7 @@ from nslabels.relations import catalog
 from nslabels.relations.views import Views
 from nslabels.stats import calibration_error
 from nslabels.store import Store, failures, manifests
-from nslabels.store.connection import connect
+from nslabels.store.connection import Relation, connect
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration, Manifest
 
@@ -41,11 +41,11 @@ def report(options: ReportOptions) -> Report:
     manifest = next(reversed(opened.kept_manifests()), None)
     with connect() as db:
         views = Views(db, images)
-        drift.define_truth(views)
+        truth = drift.define_truth(views)
         db.register("_unselectable", images.unselectable.select(["id"]))
         if manifest:
             db.register("_chosen", manifests.open_manifest(opened, manifest))
-        drawn = _charts(views, newest, manifest)
+        drawn = _charts(views, truth, newest, manifest)
         groups, without_gallery = report_data.galleries(views, newest, manifest.number if manifest else None)
 
     ids = np.unique(np.array([image for group in groups for strip in group.strips for image in strip.ids], np.int64))
@@ -71,17 +71,17 @@ def report(options: ReportOptions) -> Report:
     return Report(path=str(destination) if destination else None, iteration=newest.number, verdict=verdict, html=html)
 
 
-def _charts(views: Views, newest: Iteration, manifest: Manifest | None) -> dict[str, Any]:
+def _charts(views: Views, truth: Relation, newest: Iteration, manifest: Manifest | None) -> dict[str, Any]:
     """Each chart, or None where the store has nothing to draw, and the figures in their captions."""
     store = views.store
     first = store.complete_iterations()[0]
     selected_from = store.iteration(manifest.iteration) if manifest else newest
     rounds, bins = report_data.rounds(views.images), report_data.reliability(views, newest)
-    change = drift.between(views, first, newest) if first != newest else None
+    change = drift.between(views, truth, first, newest) if first != newest else None
     shares = {iteration.number: report_data.confidences(views, iteration) for iteration in (first, newest)}
     return {
         "accuracy_chart": charts.accuracy(rounds) if len(rounds) else None,
-        "trend_chart": charts.trend(drift.trend(views).iterations) if first != newest else None,
+        "trend_chart": charts.trend(drift.trend(views, truth).iterations) if first != newest else None,
         "confidence_chart": charts.confidences(shares),
         "reliability_chart": charts.reliability(bins) if len(bins) else None,
         "calibration_error": calibration_error(

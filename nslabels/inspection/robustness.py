@@ -16,6 +16,8 @@ _MEANS = {"mce": "mCE", "mfr": "mFR"}
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
+    """One suite's results on one set of images, as text."""
+
     title: str
     models: list[str]
     rows: list[tuple[str, list[str]]]
@@ -38,10 +40,13 @@ def _grid(suite: str, data: str, images: int, reference: str | None, rows: list[
         elif suite == "attack":
             cells["clean" if measure == "clean" else f"{measure.upper()} at {row['level']:g}"][model] = f"{value:.1%}"
         elif measure in ("error", "flip_probability") and row["level"] is None:
-            cells[row["kind"]][model] = "* " * bool(row["in_training_noise"]) + f"{value:.1%}"
+            cells[row["kind"]][model] = f"* {value:.1%}" if row["in_training_noise"] else f"{value:.1%}"
     models = list(dict.fromkeys(row["model"] for row in rows))
-    remarks = [f"{reference} is 100, and lower is better."] * bool(reference)
-    remarks += ["* The model's training noise has an op of this kind."] * any(row["in_training_noise"] for row in rows)
+    remarks = []
+    if reference:
+        remarks.append(f"{reference} is 100, and lower is better.")
+    if any(row["in_training_noise"] for row in rows):
+        remarks.append("* The model's training noise has an op of this kind.")
     return Grid(
         title=f"{_TITLES[suite]} ({images:,} images of {data})",
         models=models,

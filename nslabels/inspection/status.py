@@ -34,26 +34,26 @@ class Status(NotebookDisplay):
 
 def status(options: StatusOptions) -> Status:
     """Count the store's images, and list its iterations, manifests and models with their lineage."""
-    opened = Store.open(options.store)
-    images, promoted = Images(opened), opened.promoted_model()
+    store = Store.open(options.store)
+    images = Images(store)
+    promoted = store.promoted_model()
     others = images.unselectable
     counts: dict[str, int] = {split: _count(others["split"], split) for split in SPLITS}
-    retired = _count(others["split"], RETIRED)
     counts["unlabeled"] += images.count - len(others)
     return Status(
-        store=opened.path,
-        format=opened.header.format,
+        store=store.path,
+        format=store.header.format,
         images=counts,
         leaks=_count(others["excluded"], "leak"),
         near_copies=_count(others["excluded"], "near-copy"),
         copies=_count(others["excluded"], "copy"),
         rejected=_count(others["excluded"], "rejected"),
-        retired=retired,
-        failures=len(failures.read(opened)),
-        classes=catalog.classes(opened),
-        iterations=catalog.iterations(opened),
-        manifests=catalog.manifests(opened),
-        models=catalog.models(opened),
+        retired=_count(others["split"], RETIRED),
+        failures=len(failures.read(store)),
+        classes=catalog.classes(store),
+        iterations=catalog.iterations(store),
+        manifests=catalog.manifests(store),
+        models=catalog.models(store),
         promoted=promoted.name if promoted else None,
     )
 

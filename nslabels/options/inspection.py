@@ -59,13 +59,17 @@ class ShowOptions(Options):
 
 @dataclass(frozen=True)
 class SimilarOptions(Options):
-    """Find the images nearest to one in every split, by the cosine distance between their features."""
+    """Find the images nearest to one in every split, by the cosine distance between their features.
+
+    It needs `nslabels embed`.
+    """
 
     examples = ("nslabels similar pool/0412.jpg --out near.png",)
 
     image: Annotated[Location | int, Option("An id, a path in the store, or any image file.")]
     _: KW_ONLY
     limit: Limit = 20
+    model: Annotated[str | None, Option("Whose features to search. Default: the newest in the store.")] = None
     iteration: Annotated[int | None, Option("Whose embeddings to search. Default: the newest that has them.")] = None
     out: Annotated[Location | None, Option("Also write an .html or .png contact sheet.", metavar="FILE")] = None
 

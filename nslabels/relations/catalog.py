@@ -11,7 +11,10 @@ from nslabels.store import Store, lineage
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration, Manifest, Metrics, Model, Record, Robustness, Run
 
-_INT, _REAL, _TEXT, _BOOL = pa.int64(), pa.float64(), pa.string(), pa.bool_()
+_INT = pa.int64()
+_REAL = pa.float64()
+_TEXT = pa.string()
+_BOOL = pa.bool_()
 
 
 def iterations(store: Store) -> pa.Table:
@@ -44,8 +47,8 @@ def models(store: Store) -> pa.Table:
     def derived(model: Model) -> dict[str, Any]:
         row: dict[str, Any] = {"init": model.origin if model.pretrained else "scratch"}
         if model.manifests:
-            first, *_, last = lineage.iterations(store, model) * 2
-            row |= {"manifest": model.manifests[-1], "iteration": last.number, "teacher": first.teacher}
+            taught_by = lineage.iterations(store, model)
+            row |= {"manifest": model.manifests[-1], "iteration": taught_by[-1].number, "teacher": taught_by[0].teacher}
         return row | {"path": store.model_folder(model.name)}
 
     records = store.catalog.all(Model)
@@ -60,13 +63,16 @@ def runs(store: Store) -> pa.Table:
 
 
 def metrics(store: Store) -> pa.Table:
-    rows = [
-        {"run": model.run, "model": model.name, "step": step, "metric": metric, "value": value}
-        for model in store.catalog.all(Model)
-        if (record := store.catalog.find(Metrics, model.job + model.digest))
-        for step, metric, value in [*record.points, (model.recipe["steps"], "val_accuracy", model.val_accuracy)]
-        if value is not None
-    ]
+    """Return the training curves. A head that was fitted on frozen features has none."""
+    rows = []
+    for model in store.catalog.all(Model):
+        if record := store.catalog.find(Metrics, model.job + model.digest):
+            final = (model.recipe.get("steps"), "val_accuracy", model.val_accuracy)
+            rows += [
+                {"run": model.run, "model": model.name, "step": step, "metric": metric, "value": value}
+                for step, metric, value in [*record.points, final]
+                if value is not None
+            ]
     schema = {"run": _INT, "model": _TEXT, "step": _INT, "metric": _TEXT, "value": _REAL}
     return pa.Table.from_pylist(rows, pa.schema(schema))
 
@@ -82,8 +88,9 @@ def robustness_rows(records: Iterable[Robustness]) -> pa.Table:
 
 
 def classes(store: Store) -> pa.Table:
-    """The newest iteration's classes, then any that only the labelled images have."""
-    labeled, complete = Images(store).class_counts(), store.complete_iterations()
+    """Return the newest iteration's classes, then any that only the labelled images have."""
+    labeled = Images(store).class_counts()
+    complete = store.complete_iterations()
     names = store.classes(complete[-1].classes) if complete else []
     others = sorted(labeled.keys() - set(names))
     return pa.table(
@@ -93,7 +100,7 @@ def classes(store: Store) -> pa.Table:
 
 
 def _table(columns: dict[str, pa.DataType], records: Iterable[Record], derived: Iterable[dict[str, Any]]) -> pa.Table:
-    """A column comes from `derived`, or else from the record's field of that name."""
+    """Return one row for each record. A column comes from `derived`, or else from the record's field of that name."""
     rows = []
     for record, extra in zip(records, derived, strict=True):
         row = {name: getattr(record, name, None) for name in columns} | extra

@@ -15,10 +15,11 @@ from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
 from nslabels.relations.views import Views
 from nslabels.store import Store, failures, manifests
-from nslabels.store.connection import connect, literal
+from nslabels.store.connection import connect, literal, register
 from nslabels.store.images import Images
 
-_SMALL: dict[str, Callable[[Store], pa.Table]] = {
+# The relations that are small enough to build whole. A new one needs only a line here.
+_TABLES: dict[str, Callable[[Store], pa.Table]] = {
     "classes": catalog.classes,
     "iterations": catalog.iterations,
     "models": catalog.models,
@@ -28,7 +29,7 @@ _SMALL: dict[str, Callable[[Store], pa.Table]] = {
     "robustness": catalog.robustness,
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
-RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_SMALL)
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_TABLES)
 # DuckDB runs a PIVOT as several statements.
 _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
 
@@ -41,6 +42,7 @@ def sql(options: SqlOptions) -> pa.Table:
 
 @contextmanager
 def statement(store: Store, query: str, manifest: Location | None) -> Iterator[duckdb.DuckDBPyRelation]:
+    """Check a user's statement, and yield its result unread. `manifest` is what the relation of that name shows."""
     with connect() as db, explained("The statement"):
         statements = db.extract_statements(query)
         require(len(statements) == 1, f"Give exactly one SQL statement, not {len(statements)}.")
@@ -51,7 +53,8 @@ def statement(store: Store, query: str, manifest: Location | None) -> Iterator[d
 
 def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
     """Define the relations that `text` may use. Opening the rest would cost time for nothing."""
-    store, words = views.store, set(re.findall(r"\w+", text.lower()))
+    store = views.store
+    words = set(re.findall(r"\w+", text.lower()))
     if words & {"show", "information_schema"}:
         words |= set(RELATIONS)
     words -= views.defined
@@ -62,14 +65,15 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
         views.create("latest", views.labels(store.complete_iterations()[-1:]))
     if "drift" in words:
         define_drift(views)
-    for name in words & _SMALL.keys():
-        views.db.register(name, _SMALL[name](store))
     if "manifest" in words:
         views.create("manifest", _manifest_rows(views, manifest))
+    for name in words & _TABLES.keys():
+        views.db.register(name, _TABLES[name](store))
 
 
 def _manifest_rows(views: Views, location: Location | None) -> str:
-    store, stored = views.store, views.store.kept_manifests()
+    store = views.store
+    stored = store.kept_manifests()
     try:
         if location is None and stored and not Path(DEFAULT_MANIFEST).exists():
             chosen = stored[-1]
@@ -79,8 +83,8 @@ def _manifest_rows(views: Views, location: Location | None) -> str:
         # `manifest` is a column too, so fail only if the relation is read.
         columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
         return f"SELECT {columns} WHERE error({literal(str(error))})"
-    views.db.register("_manifest", manifests.open_manifest(store, chosen))
-    return views.with_details("FROM _manifest", "id", ["path"])
+    rows = register(views.db, "_manifest", manifests.open_manifest(store, chosen))
+    return views.with_path(f"FROM {rows}")
 
 
 @contextmanager

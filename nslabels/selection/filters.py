@@ -1,38 +1,96 @@
-"""The SQL of the rules beyond one predicate. Each makes a view of the one before, which the next rule reads."""
+"""The rules that decide which pool images are candidates. Each takes a relation of labels, and returns another."""
 
-from nslabels.errors import NslabelsError
-from nslabels.store.connection import array
+import pyarrow as pa
+
+from nslabels.errors import NslabelsError, require
+from nslabels.selection.script import Script
+from nslabels.store.connection import Connection, Relation, array, register
+
+_QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
 
 
 class NothingSelected(NslabelsError):
-    """No pool image passes."""
+    """No pool image passes the rules and the predicate."""
 
 
-def aligned(factors: list[float], classes: str) -> str:
-    """`classes` is the SQL expression for the class list."""
-    return f"""\
--- Each class's probability is multiplied by its factor, within the mass that the top classes share.
-SET VARIABLE factors = {array(factors)}::DOUBLE[];
-CREATE VIEW aligned AS
+def align(script: Script, labels: Relation, factors: list[float], class_list: str) -> Relation:
+    """Apply distribution alignment. `class_list` is the SQL expression for the class names."""
+    return script.view(
+        "aligned",
+        "Each class's probability is multiplied by its factor, within the mass that the top classes share.",
+        f"""
 SELECT * EXCLUDE (scaled, best) REPLACE (
-    top_ids[best] AS label_id, {classes}[top_ids[best] + 1] AS label,
+    top_ids[best] AS label_id, {class_list}[top_ids[best] + 1] AS label,
     least(1, scaled[best] / list_sum(scaled) * list_sum(top_probs))::FLOAT AS conf
 ) FROM (
-    SELECT *, list_transform(top_probs, lambda p, i: p * getvariable('factors')[top_ids[i] + 1]) AS scaled,
+    SELECT *, list_transform(top_probs, lambda p, i: p * ({array(factors)}::DOUBLE[])[top_ids[i] + 1]) AS scaled,
            list_position(scaled, list_max(scaled)) AS best
-    FROM pool
-);
+    FROM {labels}
+)""",
+    )
 
-"""
+
+def apply_corrections(script: Script, labels: Relation, human: pa.Table, class_list: str) -> Relation:
+    """Put people's labels in place of the teacher's. `human` has `id` and `label_id`."""
+    if not len(human):
+        return labels
+    human_labels = register(script.db, "human_labels", human.rename_columns(["human_id", "human"]))
+    name = f"{class_list}[human + 1]"
+    certain = {"label": name, "label_id": "human", "conf": "1", "margin": "1", "entropy": "0"}
+    certain |= {"top_ids": "[human]", "top_probs": "[1]", "prev_label": name, "prev_conf": "1", "flips": "0"}
+    columns = ",\n".join(f"    if(human IS NULL, {column}, {value}) AS {column}" for column, value in certain.items())
+    return script.view(
+        "corrected",
+        "An image that a person has labelled reads as certain, and as if it had always been.",
+        f"SELECT l.* REPLACE (\n{columns}\n) FROM {labels} l LEFT JOIN {human_labels} ON id = human_id",
+    )
 
 
-def adaptive(source: str) -> str:
-    return f"""\
--- A class's threshold is the pool's mean confidence, lowered as far as the class has less mass than the largest.
-CREATE TABLE thresholds AS
-SELECT c, (SELECT avg(conf) FROM {source} ANTI JOIN unselectable USING (id)) * sum(p) / max(sum(p)) OVER () AS least
-FROM (SELECT unnest(top_ids) AS c, unnest(top_probs) AS p FROM {source} ANTI JOIN unselectable USING (id))
-GROUP BY c;
-CREATE VIEW adapted AS SELECT s.* FROM {source} s JOIN thresholds ON label_id = c WHERE conf >= least::FLOAT;
+def adaptive_threshold(script: Script, labels: Relation, unselectable: Relation) -> Relation:
+    """Apply FreeMatch's self-adaptive threshold for each class."""
+    selectable = f"{labels} ANTI JOIN {unselectable} USING (id)"
+    thresholds = script.table(
+        "thresholds",
+        "A class's threshold is the pool's mean confidence, scaled by its mass over the largest class's.",
+        f"""
+SELECT class_id, (SELECT avg(conf) FROM {selectable}) * sum(p) / max(sum(p)) OVER () AS threshold
+FROM (SELECT unnest(top_ids) AS class_id, unnest(top_probs) AS p FROM {selectable})
+GROUP BY class_id""",
+    )
+    return script.view(
+        "adapted",
+        "",
+        f"SELECT l.* FROM {labels} l JOIN {thresholds} ON label_id = class_id WHERE conf >= threshold::FLOAT",
+    )
 
-"""
+
+def apply_predicate(
+    script: Script, labels: Relation, unselectable: Relation, predicate: str | None, weight: str | None
+) -> Relation:
+    """Return `id`, `label_id`, `conf` and any `weight` of the rows that pass. Both expressions have been checked."""
+    weight_column = "" if weight is None else f", (\n    {weight}\n)::FLOAT AS weight"
+    candidates = script.view(
+        "candidates",
+        f"Of these, the ids in `{unselectable}` are left out: images that are held out, labelled or copies.",
+        f"SELECT id, label_id, conf{weight_column} FROM {labels} WHERE (\n    {predicate or 'true'}\n)",
+    )
+    if weight is not None:
+        invalid, largest = script.db.execute(f"""
+            SELECT count_if((weight >= 0 AND isfinite(weight)) IS NOT TRUE), max(weight)
+            FROM {candidates} ANTI JOIN {unselectable} USING (id)""").fetchall()[0]
+        require(not invalid, f"--weight is negative, null or not finite for {invalid or 0:,} images. Change it.")
+        require(largest != 0, "--weight is 0 for every image, so a student would learn nothing from them.")
+    return candidates
+
+
+def nothing_selected(
+    db: Connection, labels: Relation, unselectable: Relation, predicate: str | None, iteration: int
+) -> NothingSelected:
+    """Return the error for an empty selection, with the quantiles that suggest a better threshold."""
+    query = f"SELECT quantile_cont(conf, ?) FROM {labels} ANTI JOIN {unselectable} USING (id)"
+    values = db.execute(query, [list(_QUANTILES.values())]).fetchall()[0][0]
+    quantiles = ", ".join(f"{name} {value:.3f}" for name, value in zip(_QUANTILES, values, strict=True))
+    return NothingSelected(
+        f"No pool image of iteration {iteration} satisfies `{predicate or 'the rules'}`, so no manifest was written. "
+        f"Loosen the predicate. The pool's confidence quantiles: {quantiles}."
+    )

@@ -1,4 +1,4 @@
-"""Estimating which share of the pool each class really has, and aligning a teacher's labels to such shares."""
+"""Class priors: estimating the share of the pool that each class really has, and aligning labels to such shares."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,114 +8,133 @@ from nslabels.store.images import Images
 from nslabels.store.labels import on_val, open_labels
 from nslabels.store.records import Iteration
 
-Shares = NDArray[np.float64]
+Priors = NDArray[np.float64]  # one share for each label id, summing to 1
 
 # Each class counts as this many more val images that the teacher got right, so a small val split corrects little.
-_TRUST = 10
-_ENOUGH_VAL = 10  # images a class
+_PSEUDO_COUNT = 10
+_MIN_VAL_PER_CLASS = 10
 _STEPS = 40
-# Teachers are too modest, from noise and label smoothing. Probabilities are squared before their mass is counted.
+# Teachers are underconfident, from noise and label smoothing. Probabilities are squared before their mass is counted.
 _SHARPEN = 2
-_SAMPLE = 200  # rows a class
-_MIN_SAMPLE, _MAX_SAMPLE = 10_000, 200_000
+_SAMPLE_PER_CLASS = 200
+_MIN_SAMPLE = 10_000
+_MAX_SAMPLE = 200_000
 
 
-class Sample:
+class ProbabilitySample:
     """The top classes and sharpened probabilities of an even sample of an iteration's pool images."""
 
     def __init__(self, labels: tables.Table, unselectable: tables.Ids, classes: int) -> None:
-        total, wanted = labels.count_rows(), int(np.clip(_SAMPLE * classes, _MIN_SAMPLE, _MAX_SAMPLE))
+        total = labels.count_rows()
+        wanted = int(np.clip(_SAMPLE_PER_CLASS * classes, _MIN_SAMPLE, _MAX_SAMPLE))
+        # More are read, so that about `wanted` are left without the unselectable ones.
         size = min(total, wanted * total // max(1, total - len(unselectable)) + 1)
         rows = labels.take(np.linspace(0, total - 1, size).round().astype(np.int64), ["id", "top_ids", "top_probs"])
-        pooled = ~np.isin(rows["id"].to_numpy(), unselectable)
-        rows = rows.filter(pooled) if pooled.any() else rows
-        self._ids, self._classes = tables.matrix(rows["top_ids"]).astype(np.intp), classes
+        selectable = ~np.isin(rows["id"].to_numpy(), unselectable)
+        if selectable.any():
+            rows = rows.filter(selectable)
+        self._classes = classes
+        self._top_ids = tables.matrix(rows["top_ids"]).astype(np.intp)
         self._probs = tables.matrix(rows["top_probs"]).astype(np.float64).clip(1e-30) ** _SHARPEN
 
     @property
-    def doubt(self) -> float:
-        """The error rate that the teacher expects of itself."""
+    def expected_error(self) -> float:
+        """The error rate that the teacher's own probabilities imply."""
         return float(1 - (self._probs[:, 0] / self._probs.sum(1)).mean())
 
-    def mass(self, factors: Shares) -> Shares:
-        """Each class's share, once every image's probabilities are multiplied by `factors` and sum to 1 again."""
-        scaled = self._probs * factors[self._ids]
+    def class_mass(self, factors: NDArray[np.float64]) -> Priors:
+        """Return each class's share, once every image's probabilities are multiplied by `factors` and renormalised."""
+        scaled = self._probs * factors[self._top_ids]
         scaled *= 1 / np.einsum("ij->i", scaled)[:, None]
-        return np.bincount(self._ids.ravel(), scaled.ravel(), self._classes) / len(scaled)
+        return np.bincount(self._top_ids.ravel(), scaled.ravel(), self._classes) / len(scaled)
 
-    def factors(self, shares: Shares) -> list[float]:
-        """What to multiply the teacher's probabilities by, so that the classes get `shares` (Sinkhorn's scaling)."""
+    def alignment_factors(self, priors: Priors) -> list[float]:
+        """Return what to multiply the probabilities by, so that the classes get `priors` (Sinkhorn-Knopp scaling)."""
         factors = np.ones(self._classes)
         for _ in range(_STEPS):
-            factors = (factors * shares / self.mass(factors).clip(1e-9)).clip(1e-6, 1e6)
+            factors = (factors * priors / self.class_mass(factors).clip(1e-9)).clip(1e-6, 1e6)
+        # They were fitted to sharpened probabilities, and will multiply the stored ones.
         return [float(f"{factor:.5g}") for factor in factors ** (1 / _SHARPEN)]
 
-    def shifted(self, prior: Shares) -> Shares:
-        """The most likely shares, for a teacher that learnt under `prior` (EM for prior shift)."""
-        shares = prior
+    def estimate_prior_shift(self, training_priors: Priors) -> Priors:
+        """Return the most likely priors, for a teacher that learnt under `training_priors` (Saerens' EM)."""
+        priors = training_priors
         for _ in range(_STEPS):
-            shares = self.mass(shares.clip(1e-9) / prior)
-        return shares
+            priors = self.class_mass(priors.clip(1e-9) / training_priors)
+        return priors
 
 
-def labeled_shares(images: Images, classes: list[str]) -> Shares:
-    """Equal, if there are no labelled images."""
+def labeled_priors(images: Images, classes: list[str]) -> Priors:
+    """Return the classes' shares of the labelled images, or equal shares if there are none."""
     counts = images.class_counts()
-    found = np.array([max(1, counts[name]) for name in classes], np.float64)
-    return _summing_to_one(found)
+    return _normalised(np.array([max(1, counts[name]) for name in classes], np.float64))
 
 
-def estimate(
-    images: Images, iteration: Iteration, labels: tables.ById, predicted: Shares, unselectable: tables.Ids
-) -> Shares:
-    """The pool's shares. `predicted` is those that the teacher gives it.
+def estimate_priors(
+    images: Images, iteration: Iteration, labels: tables.ById, predicted: Priors, unselectable: tables.Ids
+) -> Priors:
+    """Return the pool's class priors. `predicted` is the shares that the teacher's labels give it.
 
     They are taken to be the labelled set's, unless they differ by more than the teacher's mistakes can explain.
     """
-    store, classes = images.store, images.store.classes(iteration.classes)
-    prior = labeled_shares(images, classes)
-    truth, said = on_val(images, labels, classes)
+    store = images.store
+    classes = store.classes(iteration.classes)
+    labeled = labeled_priors(images, classes)
+    truth, pred = on_val(images, labels, classes)
     known = truth >= 0
-    checked = known.sum() / len(classes)
-    if checked >= _ENOUGH_VAL:
-        shares, error = estimate_label_shift(predicted, truth[known], said[known]), float((truth != said)[known].mean())
+    val_per_class = known.sum() / len(classes)
+    if val_per_class >= _MIN_VAL_PER_CLASS:
+        priors = estimate_label_shift(predicted, truth[known], pred[known])
+        error = float((truth != pred)[known].mean())
     elif iteration.top_k == 1:
         return predicted
     else:
         # With nothing to check it against, a student's estimate drifts. Its first teacher's does not.
         first = lineage.first_iteration(store, iteration)
-        same = first.complete and (first.classes, first.id_digest) == (iteration.classes, iteration.id_digest)
-        sample = Sample(open_labels(store, first) if same else labels.table, unselectable, len(classes))
-        shares, error, checked = sample.shifted(prior), sample.doubt, 0
+        comparable = first.complete and (first.classes, first.id_digest) == (iteration.classes, iteration.id_digest)
+        sample = ProbabilitySample(
+            open_labels(store, first) if comparable else labels.table, unselectable, len(classes)
+        )
+        priors = sample.estimate_prior_shift(labeled)
+        error = sample.expected_error
+        val_per_class = 0
     if not images.class_counts():
-        return shares
-    return shrink_to_prior(np.maximum(shares, predicted / 4).clip(1e-3 * prior), prior, error, checked)
+        return priors
+    # EM can drive a rare class to zero, and its logarithm would then swamp the other classes'.
+    floor = np.maximum(predicted / 4, labeled / 1000)
+    return shrink_to_prior(np.maximum(priors, floor), labeled, error, val_per_class)
 
 
-def shrink_to_prior(shares: Shares, prior: Shares, error: float, checked: float) -> Shares:
-    """Pull `shares` towards `prior`, as far as the noise of a teacher `checked` on that many images a class reaches."""
-    gaps = np.log(shares / prior)
+def shrink_to_prior(estimate: Priors, prior: Priors, error: float, val_per_class: float) -> Priors:
+    """Pull `estimate` towards `prior`, as far as noise explains the gap (James-Stein shrinkage of the log ratios)."""
+    gaps = np.log(estimate / prior)
     gaps -= gaps.mean()
-    noise = 2 * error / (max(1 - error, 0.05) ** 2 * (checked + 3))
-    return _summing_to_one(prior * np.exp(gaps * max(0, 1 - (noise / max((gaps**2).mean(), 1e-12)) ** 2)))
+    # The variance of a log ratio: sampling error in the confusion matrix, magnified by inverting that matrix.
+    # Adding 3 images keeps it finite with no val split.
+    accuracy = max(1 - error, 0.05)
+    noise = 2 * error / (accuracy**2 * (val_per_class + 3))
+    # Squaring the usual ratio leaves a clear long tail almost whole.
+    kept = max(0, 1 - (noise / max((gaps**2).mean(), 1e-12)) ** 2)
+    return _normalised(prior * np.exp(gaps * kept))
 
 
-def _summing_to_one(values: Shares) -> Shares:
-    return values / float(values.sum())
-
-
-def estimate_label_shift(predicted: Shares, truth: tables.Ids, said: tables.Ids) -> Shares:
-    """The most likely true shares behind `predicted`, for a teacher that `said` these of images of classes `truth`."""
+def estimate_label_shift(predicted: Priors, truth: tables.Ids, pred: tables.Ids) -> Priors:
+    """Return the most likely priors behind `predicted`, by EM over the confusion matrix of `truth` and `pred`."""
     size = len(predicted)
     # The confusion matrix, sparse: each entry's true class, predicted class and P(predicted | true).
-    pairs, counts = np.unique(truth * size + said, return_counts=True)
-    rows, columns = np.hstack([np.divmod(pairs, size), np.tile(np.arange(size), (2, 1))])
-    weights = np.concatenate([counts, np.full(size, _TRUST)])
+    pairs, counts = np.unique(truth * size + pred, return_counts=True)
+    diagonal = np.tile(np.arange(size), (2, 1))
+    rows, columns = np.hstack([np.divmod(pairs, size), diagonal])
+    weights = np.concatenate([counts, np.full(size, _PSEUDO_COUNT)])
     confusion = weights / np.bincount(rows, weights)[rows]
 
-    shares = np.full(size, 1 / size)
+    priors = np.full(size, 1 / size)
     for _ in range(5 * _STEPS):
-        joint = shares[rows] * confusion
+        joint = priors[rows] * confusion
         explained = np.bincount(columns, joint).clip(1e-300)
-        shares = np.bincount(rows, joint / explained[columns] * predicted[columns]).astype(np.float64)
-    return shares
+        priors = np.bincount(rows, joint / explained[columns] * predicted[columns]).astype(np.float64)
+    return priors
+
+
+def _normalised(values: NDArray[np.float64]) -> Priors:
+    return values / float(values.sum())

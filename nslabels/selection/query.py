@@ -1,21 +1,31 @@
 """`query`: filter and balance an iteration into a manifest."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels.errors import require
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.selection import QueryOptions
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import check_number, check_predicate
 from nslabels.relations.sql import explained
 from nslabels.relations.views import Views
-from nslabels.selection import summary
-from nslabels.selection.selector import Selector
+from nslabels.selection import filters, summary
+from nslabels.selection.balance import Candidates, Cuts, find_cuts
+from nslabels.selection.out_of_distribution import find_foreign
+from nslabels.selection.pool import Pool, define_pool, define_teacher_labels
+from nslabels.selection.priors import ProbabilitySample
+from nslabels.selection.script import Script
 from nslabels.store import Store, manifests, tables
-from nslabels.store.connection import connect
+from nslabels.store.connection import Relation, connect, register
 from nslabels.store.images import Images
+from nslabels.store.records import Iteration, Manifest
+
+_RULES = ("in_domain", "align", "adaptive", "weight", "top_share")  # the options that a manifest keeps in `rules`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,65 +48,156 @@ class Selection(NotebookDisplay):
     notes: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    """A selection that has been worked out, and not yet written."""
+
+    pool: Pool
+    factors: list[float] | None  # of the alignment
+    labels: Relation  # after alignment and corrections
+    eligible: Relation  # what the predicate reads: `labels`, less what the adaptive thresholds remove
+    candidates: Candidates
+    cuts: Cuts
+    sql: str
+
+
 def query(options: QueryOptions) -> Selection:
     """Select pool images for a student to train on."""
-    dry_run = options.dry_run
-    used: dict[str, object] = {"in_domain": options.in_domain, "align": options.align, "adaptive": options.adaptive}
-    used |= {"weight": options.weight, "top_share": options.top_share}
-    opened, reporter, dry_run = Store.open(options.store), Reporter(options.progress), dry_run or options.explain
-    source, images = opened.iteration(options.iteration), Images(opened)
-    destination = None if options.out is None or dry_run else manifests.check_destination(opened, options.out)
-    with connect() as db:
-        views = Views(db, images, f"{options.predicate or ''}\n{options.weight or ''}", selecting=True)
-        selector = Selector(views, source, reporter, in_domain=options.in_domain)
-        candidates = selector.filter(options.predicate, options.weight, options.align, adaptive=options.adaptive)
-        table = selector.balance(candidates, options.balance, options.top_share, options.max_repeat)
-        totals = {name: pc.sum(table[name]).as_py() for name in ("images", "samples")}
-        pool, manifest, thresholds = selector.pool, None, None
+    store = Store.open(options.store)
+    reporter = Reporter(options.progress)
+    iteration = store.iteration(options.iteration)
+    dry_run = options.dry_run or options.explain
+    destination = None if options.out is None or dry_run else manifests.check_destination(store, options.out)
+    manifest = None
+    thresholds = None
+    with connect() as db, explained(_subject(options.weight)):
+        views = Views(db, Images(store), _user_text(options.predicate, options.weight), selecting=True)
+        plan = _plan(views, iteration, options, reporter)
+        classes = summary.by_class(plan.pool.classes, plan.cuts)
+        for text in _warnings(plan, classes, options):
+            reporter.note(text)
         if dry_run:
-            table = summary.with_precision(db, images, selector.relation, table, options.predicate)
-            thresholds = summary.by_threshold(db, selector.unfiltered, pool.size)
+            val = register(db, "_val", views.images.with_labels("val"))
+            classes = summary.with_precision(db, classes, plan.eligible, val, options.predicate, plan.cuts)
+            thresholds = summary.by_threshold(db, plan.pool, plan.labels, val)
         else:
-            manifest = manifests.save(
-                opened,
-                candidates.selected(),
-                opened.classes(source.classes),
-                iteration=source.number,
-                labels_version=pool.labels.table.version,
-                images_version=tables.pin(images.table),
-                predicate=options.predicate,
-                balance=options.balance,
-                max_repeat=options.max_repeat,
-                rules={name: value for name, value in used.items() if value},
-                factors=selector.factors,
-                sql=selector.sql,
-                **totals,
-            )
+            manifest = _save(plan, classes, options)
     if manifest and destination:
-        manifests.copy(opened, manifest, destination)
+        manifests.copy(store, manifest, destination)
     return Selection(
         manifest=manifest.number if manifest else None,
-        path=str(destination or opened.uri(manifest.table)) if manifest else None,
-        iteration=source.number,
-        pool=pool.size,
-        leaks=pool.left_out["leak"],
-        copies=pool.left_out["copy"],
-        candidates=candidates.count,
-        classes=table,
+        path=str(destination or store.uri(manifest.table)) if manifest else None,
+        iteration=iteration.number,
+        pool=plan.pool.size,
+        leaks=plan.pool.excluded["leak"],
+        copies=plan.pool.excluded["copy"],
+        candidates=plan.candidates.count,
+        images=pc.sum(classes["images"]).as_py(),
+        samples=pc.sum(classes["samples"]).as_py(),
+        classes=classes,
         thresholds=thresholds,
-        sql=selector.sql,
+        sql=plan.sql,
         explained=options.explain,
         notes=reporter.notes,
-        **totals,
     )
 
 
 def check_expressions(store: Store, predicate: str | None, weight: str | None) -> None:
     """Refuse now what `query` would refuse of any iteration to come."""
-    with connect() as db, explained("The predicate or the weight"):
-        views = Views(db, Images(store), f"{predicate or ''}\n{weight or ''}", selecting=True)
-        views.create("pool", f"SELECT * EXCLUDE (true_label) FROM ({views.labels([])})")
-        if predicate is not None:
-            check_predicate(views, predicate, "pool")
-        if weight is not None:
-            check_number(views, weight, "pool")
+    with connect() as db, explained(_subject(weight)):
+        views = Views(db, Images(store), _user_text(predicate, weight), selecting=True)
+        _check(views, define_teacher_labels(views, []), predicate, weight, None)
+
+
+def _plan(views: Views, iteration: Iteration, options: QueryOptions, reporter: Reporter) -> _Plan:
+    """Apply the rules in their order: out of distribution, alignment, thresholds, the predicate, then balancing."""
+    script = Script(views.db)
+    out_of_distribution = None
+    if options.in_domain:
+        script.text, out_of_distribution = find_foreign(views, iteration, reporter)
+    pool = define_pool(views, iteration, out_of_distribution, reporter)
+    _check(views, pool.relation, options.predicate, options.weight, iteration)
+
+    labels = pool.relation
+    class_list = views.class_list(iteration.classes)
+    factors = None
+    if options.align:
+        require(iteration.top_k > 1, f"Iteration {iteration.number} has only top classes, so it can't be aligned.")
+        sample = ProbabilitySample(pool.labels.table, pool.unselectable_ids, len(pool.classes))
+        factors = sample.alignment_factors(pool.target_priors(options.align))
+        labels = filters.align(script, labels, factors, class_list)
+    labels = filters.apply_corrections(script, labels, pool.human, class_list)
+    eligible = filters.adaptive_threshold(script, labels, pool.unselectable) if options.adaptive else labels
+    passing = filters.apply_predicate(script, eligible, pool.unselectable, options.predicate, options.weight)
+
+    candidates = Candidates(
+        views.db,
+        passing,
+        pool.unselectable_ids,
+        classes=len(pool.classes),
+        max_rows=iteration.images,
+        id_limit=views.images.count,
+    )
+    candidates.scan()
+    if not candidates.count:
+        raise filters.nothing_selected(views.db, labels, pool.unselectable, options.predicate, iteration.number)
+    if options.balance == "auto":
+        quota = np.rint(pool.target_priors(options.align) * candidates.count).clip(1).astype(int).tolist()
+    else:
+        quota = options.balance
+    cuts = find_cuts(script, candidates, quota, options.top_share, options.max_repeat)
+    return _Plan(
+        pool=pool, factors=factors, labels=labels, eligible=eligible, candidates=candidates, cuts=cuts, sql=script.text
+    )
+
+
+def _warnings(plan: _Plan, classes: pa.Table, options: QueryOptions) -> Iterator[str]:
+    pool = plan.pool
+    labeled = pool.images.class_counts()
+    if options.predicate is not None and plan.candidates.count == pool.size:
+        yield f"The predicate removed nothing: all {pool.size:,} pool images pass it."
+    yield from summary.class_warnings(classes)
+    if options.align:  # which would hide a collapse from the candidates' counts
+        yield from summary.collapse_warning(pool.classes, pool.predicted_priors, "teacher's labels", labeled)
+    else:
+        priors = plan.cuts.candidates / plan.candidates.count
+        yield from summary.collapse_warning(pool.classes, priors, "candidates", labeled)
+    if isinstance(options.balance, int) and options.align in (None, "auto"):
+        yield from summary.long_tail_warning(pool.estimated_priors[plan.cuts.candidates > 0])
+
+
+def _save(plan: _Plan, classes: pa.Table, options: QueryOptions) -> Manifest:
+    pool = plan.pool
+    return manifests.save(
+        pool.images.store,
+        plan.candidates.selected(plan.cuts),
+        pool.classes,
+        iteration=pool.iteration.number,
+        labels_version=pool.labels.table.version,
+        images_version=tables.pin(pool.images.table),
+        predicate=options.predicate,
+        balance=options.balance,
+        max_repeat=options.max_repeat,
+        rules={name: value for name in _RULES if (value := getattr(options, name))},
+        factors=plan.factors,
+        sql=plan.sql,
+        images=pc.sum(classes["images"]).as_py(),
+        samples=pc.sum(classes["samples"]).as_py(),
+    )
+
+
+def _check(
+    views: Views, labels: Relation, predicate: str | None, weight: str | None, iteration: Iteration | None
+) -> None:
+    if predicate is not None:
+        check_predicate(views, predicate, labels, iteration)
+    if weight is not None:
+        check_number(views, weight, labels, iteration)
+
+
+def _user_text(predicate: str | None, weight: str | None) -> str:
+    return f"{predicate or ''}\n{weight or ''}"
+
+
+def _subject(weight: str | None) -> str:
+    return "The predicate" if weight is None else "The predicate or the weight"

@@ -27,7 +27,9 @@ def connect() -> Iterator[Connection]:
             }
         ) as db,
     ):
-        db.execute("SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true")
+        # With the machine's own time zone, a predicate on a timestamp would select other rows elsewhere.
+        db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        db.execute("SET enable_external_access = false; SET lock_configuration = true")
         yield db
 
 

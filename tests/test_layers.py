@@ -56,5 +56,6 @@ def test_every_library_is_declared_with_a_lower_bound():
     extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
     declared = {re.fullmatch(r"([\w-]+)>=[\d.]+", line)[1] for line in [*project["dependencies"], *extras]}
     spelt = {"PIL": "pillow", "lance": "pylance", "pi_heif": "pi-heif", "triton": "torch"}
+    spelt |= {"huggingface_hub": "huggingface-hub", "open_clip": "open-clip-torch"}
     used = {name.partition(".")[0] for file in FILES for name in imported(file)} - sys.stdlib_module_names
     assert {spelt.get(name, name) for name in used} - declared == {"nslabels"}

@@ -83,8 +83,9 @@ class Iteration(Numbered):
     top_k: int
     previous: int | None  # the iteration that prev_label, prev_conf and flips look back on
     images_version: int
-    embeddings: bool = False
-    distances: bool = False  # it has features, and there were labelled images to measure from
+    embeddings: bool = False  # it has a table of its teacher's features, as before format 3
+    distances: bool = False  # there were features, and labelled images to measure from
+    features: str = ""  # the key of the cached features that go with it, and that its distances were measured in
     usual_distance: float | None = None  # within which 95% of the labelled images are of the others
     version: int | None = None  # of its table, once complete
     images: int = 0

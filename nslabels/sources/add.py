@@ -1,69 +1,19 @@
 """`add`: register images."""
 
 import os
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from nslabels.errors import listing, require
+from nslabels.errors import require
 from nslabels.io.table_reader import read_classes
-from nslabels.options.images import AddOptions, Split
+from nslabels.options.images import AddOptions
 from nslabels.progress import Reporter
-from nslabels.sources import holdout
 from nslabels.sources.detect import open_source
-from nslabels.sources.entries import ReadOptions, Source
-from nslabels.sources.metadata import Columns
-from nslabels.sources.sync import SourceSync
-from nslabels.store import Store, failures, tables
-from nslabels.store.connection import connect
-from nslabels.store.images import SCHEMA, WITH_LABELS, Images
-from nslabels.store.records import Grouping
+from nslabels.sources.entries import ReadOptions
+from nslabels.sources.register import Added, register
+from nslabels.store import Store
+from nslabels.store.images import WITH_LABELS
 
-_NOTES = {
-    "moved": "{n:,} known images moved to {split}.",
-    "relabeled": "{n:,} known images have a new true label.",
-    "changed": "{n:,} files have changed since they were added, and each has a new id.",
-    "uncorrected": "{n:,} of the changed files had been corrected or rejected. That does not carry over to new bytes.",
-    "overridden": "{n:,} images keep the label that `correct` gave them, though this source gives another.",
-    "gone": "{n:,} files are no longer there, and their ids are no longer used.",
-    "elsewhere": "{n:,} known images stay in their own splits. Only --as moves an image.",
-    "without_label": "{n:,} images have no label, so they can't serve as {split} examples.",
-}
-
-# Images whose content is also in another split, or under another class.
-_OVERLAPS = """
-WITH contents AS (
-    SELECT count(*) FILTER (split = 'labeled' AND excluded = 'leak') AS kept_out,
-           bool_or(split = 'val') AND bool_or(split = 'test') AS val_and_test,
-           count(DISTINCT true_label) > 1 AS disputed
-    FROM stored GROUP BY hash
-)
-SELECT sum(kept_out), count_if(val_and_test), count_if(disputed) FROM contents
-"""
-_OVERLAP_NOTES = (
-    "{:,} labelled images are also val or test images, and are kept out of training.",
-    "{:,} val images are also test images.",
-    "{:,} images are in more than one class. Find them by `hash` in `images`.",
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Added:
-    """What became of a source's files."""
-
-    store: str
-    split: Split
-    added: int  # new ids, for changed files too
-    known: int
-    moved: int
-    changed: int
-    gone: int
-    failed: int
-    held_out: int  # moved on to val by `val_fraction`
-    ignored: dict[str, int]  # by extension
-    notes: list[str]
+__all__ = ["Added", "add", "register"]
 
 
 def add(options: AddOptions) -> Added:
@@ -86,82 +36,3 @@ def add(options: AddOptions) -> Added:
     )
     found = open_source(options.source, reading, Path(target.path))
     return register(target, found, options.as_, Reporter(options.progress), options.val_fraction, options.group)
-
-
-def register(
-    store: Store,
-    source: Source,
-    split: Split | None,
-    reporter: Reporter,
-    val_fraction: float | None = None,
-    group: str | None = None,
-) -> Added:
-    before = Images(store)
-    column = None if group is None else _group_column(before, source, group)
-    if val_fraction and column is None:  # holding out across groups would bar all the rest of them
-        present = Columns(before.schema, source.metadata).names.values()
-        column = next((grouping.column for grouping in store.catalog.all(Grouping) if grouping.column in present), None)
-    for text in source.notes:
-        reporter.note(text)
-    registry = SourceSync(store, source, split, reporter, keep_val=bool(val_fraction))
-    registry.run()
-    counts, held_out = registry.counts, 0
-    for name, text in _NOTES.items():
-        if counts[name]:
-            reporter.note(text.format(n=counts[name], split=split))
-    if registry.failed:
-        reporter.note(failures.describe(registry.failed))
-
-    if Images(store).count:
-        if val_fraction:
-            held_out = holdout.hold_out(store, registry.ids, val_fraction, column, before.count, reporter)
-        if column:
-            holdout.keep_groups_apart(store, column)
-        images = Images(store)
-        holdout.note_groups(images, reporter)
-        if split is None and (leaks := _leaks_among(images, registry.ids[registry.ids >= before.count])):
-            reporter.note(
-                f"{leaks:,} new pool images have the content of labelled or held-out ones, and won't be selected. "
-                "If they are those images, moved, add them with --as."
-            )
-        if split in WITH_LABELS:
-            _note_overlaps(images, reporter)
-    return Added(
-        store=store.path,
-        split=split or "unlabeled",
-        **{name: counts[name] for name in ("added", "known", "moved", "changed", "gone")},
-        failed=len(registry.failed),
-        held_out=held_out,
-        ignored=dict(source.ignored),
-        notes=reporter.notes,
-    )
-
-
-def _group_column(images: Images, source: Source, group: str) -> str:
-    columns = Columns(images.schema, source.metadata)
-    names: dict[str, str] = {name.lower(): name for name in columns.schema.names[len(SCHEMA) :]}
-    names |= {theirs.lower(): ours for theirs, ours in columns.names.items()}
-    require(
-        group.lower() in names,
-        f"There is no metadata column {group} to group by. "
-        + (f"There are: {listing(names)}." if names else "Add the images from a list that has one."),
-    )
-    return names[group.lower()]
-
-
-def _leaks_among(images: Images, ids: tables.Ids) -> int:
-    return int(np.isin(images.ids("excluded = 'leak'"), ids).sum()) if len(ids) else 0
-
-
-def _note_overlaps(images: Images, reporter: Reporter) -> None:
-    rows = images.read(["hash", "split", "true_label", "excluded"], f"split IN {WITH_LABELS}")
-    with connect() as db:
-        db.register("stored", rows)
-        for text, count in zip(_OVERLAP_NOTES, db.execute(_OVERLAPS).fetchall()[0], strict=True):
-            if count:
-                reporter.note(text.format(count))
-    spellings = defaultdict(list)
-    for name in sorted(rows["true_label"].unique().drop_null().to_pylist()):
-        spellings[name.casefold().strip()].append(name)
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        reporter.note(f"These count as different classes, though only case or spaces differ: {listing(alike)}.")

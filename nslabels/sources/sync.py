@@ -56,10 +56,18 @@ class SourceSync:
     """
 
     def __init__(
-        self, store: Store, source: Source, split: Split | None, reporter: Reporter, *, keep_val: bool = False
+        self,
+        store: Store,
+        source: Source,
+        split: Split | None,
+        reporter: Reporter,
+        *,
+        keep_val: bool = False,
+        move_known: bool = True,
     ) -> None:
         self._store, self._source, self._split, self._reporter = store, source, split, reporter
         self._keep_val = keep_val
+        self._move_known = move_known
         store.create()
         self._root = settle_root(store, source.location, source.loose, reporter)
         self._prefix = prefix(store, self._root)
@@ -154,7 +162,7 @@ class SourceSync:
         split, label = self._split or "unlabeled", entry.label
         # A file that has been saved again keeps its place. A dataset's row with other bytes is just another image.
         if known and (self._source.loose or content is None):
-            if self._split is None or (self._keep_val and known["split"] == "val"):
+            if self._split is None or not self._move_known or (self._keep_val and known["split"] == "val"):
                 split = known["split"]
             # Only the user can say that a folder's name is a known image's class, or that it has none.
             if self._split not in WITH_LABELS and not (self._source.states_labels and label is not None):

@@ -25,6 +25,8 @@ TO_LABEL = "split IN ('unlabeled', 'val')"
 UNREAD = "hash IS NULL"
 TRAINABLE = "split = 'labeled' AND excluded IS NULL"
 KNOWN = f"({TRAINABLE}) OR (selectable AND human_label IS NOT NULL)"  # with the pool images that people have labelled
+_BARRED = """human_label IS NOT NULL OR (NOT selectable AND (excluded IS NULL OR excluded <> 'copy')
+             AND (split <> 'gone' OR last_split IN ('val', 'test')))"""
 
 # Users' metadata columns follow these.
 SCHEMA = pa.schema(
@@ -98,6 +100,11 @@ class Images:
     def unselectable(self) -> pa.Table:
         """`id`, `split`, `true_label` and `excluded` of all but the usable pool, which may be huge."""
         return self.read(["split", "true_label", "excluded"], "NOT selectable")
+
+    @cached_property
+    def barred_hashes(self) -> set[str]:
+        """The contents that an image which was registered unread must not have, if it is to be trained on."""
+        return set(self.read(["hash"], _BARRED)["hash"].drop_null().to_pylist())
 
     def with_labels(self, split: Split) -> pa.Table:
         """`id` and `true_label` of a split's images that can be trained or scored on."""

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,8 +21,6 @@ from nslabels.store.records import Root
 
 BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
 Whites = Mapping[str, float]
-_BARRED = """human_label IS NOT NULL OR (NOT selectable AND (excluded IS NULL OR excluded <> 'copy')
-             AND (split <> 'gone' OR last_split IN ('val', 'test')))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +79,9 @@ class ImageReader:
         return None if table is None else tables.ById(table)
 
     def _screened(self, file: File | Failure) -> File | Failure:
-        if self._training and isinstance(file, File) and content_hash(file.data) in self._barred:
+        if self._training and isinstance(file, File) and content_hash(file.data) in self._images.barred_hashes:
             return Failure(file.path, "is a copy of a held-out, labelled, corrected or excluded image", file.id)
         return file
-
-    @cached_property
-    def _barred(self) -> set[str]:
-        return set(self._images.read(["hash"], _BARRED)["hash"].to_pylist())
 
     def locate(self, ids: tables.Ids) -> pa.Table:
         """What `fetch` needs of each image, with the bytes of those that the store keeps."""

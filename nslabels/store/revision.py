@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.store import Store, tables
-from nslabels.store.connection import connect, identifier
+from nslabels.store.connection import connect
+from nslabels.store.groups import group_key
 from nslabels.store.images import SCHEMA, Images
 from nslabels.store.records import Grouping
 
@@ -110,9 +111,7 @@ def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _changes(images: Images, rows: pa.Table) -> pa.Table:
-    columns = [identifier(g.column) for g in images.store.catalog.all(Grouping) if g.column in rows.column_names]
-    # Sources spell one value in several ways (7, 007, 7.0; a, A), and a leak is worse than leaving out too much.
-    keys = [f"coalesce(try_cast({c}::VARCHAR AS DOUBLE)::VARCHAR, lower(trim({c}::VARCHAR)))" for c in columns]
+    keys = [group_key(g.column) for g in images.store.catalog.all(Grouping) if g.column in rows.column_names]
     tests = [f"{key} IN (SELECT {key} FROM everything WHERE split IN ('val', 'test'))" for key in keys]
     with connect() as db:
         db.register("stored", rows.slice(0, 0) if images.stored is None else images.stored)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, first_line
+from nslabels.store import inventory
 
 Ids = NDArray[np.int64]
 Table = lance.LanceDataset
@@ -95,6 +96,7 @@ def commit(uri: str, fragments: Iterable[FragmentMetadata], schema: pa.Schema, b
     fs.sync(f"{uri}/_versions/{2**64 - 1 - table.version:020}.manifest", f"{uri}/_versions")
     if base is None:
         fs.sync(uri, os.path.dirname(uri) or ".")
+        inventory.note_table(uri)
     return table
 
 

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -159,3 +160,61 @@ def test_bad_rules_write_nothing(options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.query(**options)
     assert snapshot() == before
+
+
+@pytest.mark.parametrize("before", ["same", "reordered", "removed", "top class only"])
+def test_aligned_iterations_that_say_the_same_agree(before):
+    add_tiny(range(100))
+    probs = np.array([[p, 1 - p] for p in np.linspace(0.41, 0.99, 100)])
+    if before == "reordered":
+        store_iteration(range(100), probs[:, ::-1], ["b", "a"])
+    else:
+        store_iteration(range(100), probs, ["a", "b"], top_k=1 if before == "top class only" else 2)
+    store_iteration(range(100), probs, ["a", "b"])
+    if before == "removed":
+        nslabels.gc(1, yes=True)
+    agreeing = nslabels.query("label = prev_label AND flips = 0", align="equal", dry_run=True)
+    assert agreeing.classes["candidates"].to_pylist() == [pytest.approx(50, abs=3)] * 2 and agreeing.candidates == 100
+
+
+def test_alignment_counts_flips_between_the_aligned_labels():
+    add_tiny(range(100))
+    odds = np.exp(np.linspace(-2, 2, 100))
+    swapped = np.concatenate([odds[-1:], odds[1:-1], odds[:1]])
+    # The second teacher is the first with a bias to one class, and a real change of mind on two images.
+    for each in (odds, 3 * swapped):
+        store_iteration(range(100), np.stack([each, np.ones(100)], 1) / (each[:, None] + 1), ["a", "b"])
+    assert nslabels.query("flips > 0").images > 20
+    for changed in ("flips = 1", "label <> prev_label", "abs(conf - prev_conf) > 0.001 OR flips > 0"):
+        nslabels.query(changed, align="equal")
+        assert selected() == [0, 99]
+
+
+def test_every_column_follows_the_aligned_probabilities(tmp_path):
+    add_tiny(range(50))
+    probs = np.random.default_rng(0).dirichlet([3, 1, 1], 50)
+    paths = [f"tiny#{number}" for number in range(50)]
+    (tmp_path / "classes.txt").write_text("a\nb\nc\n")
+    nslabels.import_(pa.table({"path": paths, "probs": list(probs)}), classes="classes.txt")
+    nslabels.query(align="equal")
+    scaled = probs * rows("SELECT factors FROM manifests")[0][0]
+    scaled /= scaled.sum(1, keepdims=True)
+    ordered = np.sort(scaled)
+    for column, expected in {
+        "margin": ordered[:, 2] - ordered[:, 1],
+        "entropy": -(scaled * np.log(scaled)).sum(1),
+        "top_probs[3]": ordered[:, 0],
+        "top_ids[3]": scaled.argmin(1),
+    }.items():
+        nslabels.query(align="equal", weight=column)
+        assert np.allclose([weight for (weight,) in rows("SELECT weight FROM manifest")], expected, atol=1e-4), column
+
+
+def test_adaptive_thresholds_go_by_the_aligned_masses():
+    biased_teacher([40] * 5)
+    nslabels.query(align="equal", adaptive=True)
+    top_ids, top_probs = map(np.array, zip(*rows("SELECT top_ids, top_probs FROM latest ORDER BY id"), strict=True))
+    probs = np.take_along_axis(top_probs, top_ids.argsort(1), 1) * rows("SELECT factors FROM manifests")[0][0]
+    probs /= probs.sum(1, keepdims=True)
+    thresholds = probs.max(1).mean() * probs.sum(0) / probs.sum(0).max()
+    assert selected() == np.flatnonzero(probs.max(1) >= thresholds[probs.argmax(1)]).tolist()

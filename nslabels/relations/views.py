@@ -34,7 +34,7 @@ class Views:
 
         metadata = images.schema.names[len(SCHEMA) :]
         self._metadata = [identifier(name) for name in metadata]
-        self._reads_images = _may_read(text, ["path", "split", "true_label", *metadata])
+        self._reads_images = may_read(text, ["path", "split", "true_label", *metadata])
         roots = define(db, "roots", prefixes(self.store))
         truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
         stored = register(db, "_stored_images", SCHEMA.empty_table() if images.stored is None else images.stored)
@@ -114,7 +114,7 @@ class Views:
         return self.class_list(iteration.classes), self.class_list(previous.classes)
 
 
-def _may_read(text: str, columns: list[str]) -> bool:
+def may_read(text: str, columns: list[str]) -> bool:
     """Return whether SQL names one of `columns`, or has a way of reading columns without naming them."""
     text = text.lower()
     words = re.findall(r"\w+", text)

@@ -4,30 +4,13 @@ import pyarrow as pa
 
 from nslabels.errors import NslabelsError, require
 from nslabels.selection.script import Script
-from nslabels.store.connection import Connection, Relation, array, register
+from nslabels.store.connection import Connection, Relation, register
 
 _QUANTILES = {"min": 0, "10%": 0.1, "25%": 0.25, "median": 0.5, "75%": 0.75, "90%": 0.9, "max": 1}
 
 
 class NothingSelected(NslabelsError):
     """No pool image passes the rules and the predicate."""
-
-
-def align(script: Script, labels: Relation, factors: list[float], class_list: str) -> Relation:
-    """Apply distribution alignment. `class_list` is the SQL expression for the class names."""
-    return script.view(
-        "aligned",
-        "Each class's probability is multiplied by its factor, within the mass that the top classes share.",
-        f"""
-SELECT * EXCLUDE (scaled, best) REPLACE (
-    top_ids[best] AS label_id, {class_list}[top_ids[best] + 1] AS label,
-    least(1, scaled[best] / list_sum(scaled) * list_sum(top_probs))::FLOAT AS conf
-) FROM (
-    SELECT *, list_transform(top_probs, lambda p, i: p * ({array(factors)}::DOUBLE[])[top_ids[i] + 1]) AS scaled,
-           list_position(scaled, list_max(scaled)) AS best
-    FROM {labels}
-)""",
-    )
 
 
 def apply_corrections(script: Script, labels: Relation, human: pa.Table, class_list: str) -> Relation:

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import require
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.selection import QueryOptions
 from nslabels.progress import Reporter
@@ -15,10 +14,10 @@ from nslabels.relations.predicates import check_number, check_predicate
 from nslabels.relations.sql import explained
 from nslabels.relations.views import Views
 from nslabels.selection import filters, summary
+from nslabels.selection.alignment import align_pool
 from nslabels.selection.balance import Candidates, Cuts, find_cuts
 from nslabels.selection.out_of_distribution import find_foreign
 from nslabels.selection.pool import Pool, define_pool, define_teacher_labels
-from nslabels.selection.priors import ProbabilitySample
 from nslabels.selection.script import Script
 from nslabels.store import Store, manifests, tables
 from nslabels.store.connection import Relation, connect, register
@@ -119,14 +118,11 @@ def _plan(views: Views, iteration: Iteration, options: QueryOptions, reporter: R
     _check(views, pool.relation, options.predicate, options.weight, iteration)
 
     labels = pool.relation
-    class_list = views.class_list(iteration.classes)
     factors = None
     if options.align:
-        require(iteration.top_k > 1, f"Iteration {iteration.number} has only top classes, so it can't be aligned.")
-        sample = ProbabilitySample(pool.labels.table, pool.unselectable_ids, len(pool.classes))
-        factors = sample.alignment_factors(pool.target_priors(options.align))
-        labels = filters.align(script, labels, factors, class_list)
-    labels = filters.apply_corrections(script, labels, pool.human, class_list)
+        text = _user_text(options.predicate, options.weight)
+        labels, factors = align_pool(script, views, pool, pool.target_priors(options.align), text)
+    labels = filters.apply_corrections(script, labels, pool.human, views.class_list(iteration.classes))
     eligible = filters.adaptive_threshold(script, labels, pool.unselectable) if options.adaptive else labels
     passing = filters.apply_predicate(script, eligible, pool.unselectable, options.predicate, options.weight)
 

@@ -218,3 +218,14 @@ def test_adaptive_thresholds_go_by_the_aligned_masses():
     probs /= probs.sum(1, keepdims=True)
     thresholds = probs.max(1).mean() * probs.sum(0) / probs.sum(0).max()
     assert selected() == np.flatnonzero(probs.max(1) >= thresholds[probs.argmax(1)]).tolist()
+
+
+def test_coverage_and_thresholds_count_the_teachers_confidences_and_not_peoples_labels(tmp_path):
+    add_tiny(range(20))
+    store_iteration(range(20), peaked([0, 1] * 10, [0.85] * 10 + [0.55] * 10, 2), NAMES[:2])
+    before = nslabels.query(dry_run=True).thresholds
+    (tmp_path / "fixes.csv").write_text("path,label\n" + "".join(f"tiny#{n},{'ab'[n % 2]}\n" for n in range(10, 18)))
+    nslabels.correct("fixes.csv")
+    assert nslabels.query(dry_run=True).thresholds == before
+    nslabels.query(adaptive=True)  # counted as certain, they would lift the mean above 0.85
+    assert selected() == list(range(18))

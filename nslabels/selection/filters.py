@@ -1,4 +1,4 @@
-"""The rules that decide which pool images are candidates. Each takes a relation of labels, and returns another."""
+"""The rules that decide which pool images are candidates. Each defines a relation, and returns its name."""
 
 import pyarrow as pa
 
@@ -29,10 +29,10 @@ def apply_corrections(script: Script, labels: Relation, human: pa.Table, class_l
     )
 
 
-def adaptive_threshold(script: Script, labels: Relation, unselectable: Relation) -> Relation:
-    """Apply FreeMatch's self-adaptive threshold for each class."""
+def adaptive_thresholds(script: Script, labels: Relation, unselectable: Relation) -> Relation:
+    """Return FreeMatch's self-adaptive `threshold` for each `class_id`, from the teacher's own `labels`."""
     selectable = f"{labels} ANTI JOIN {unselectable} USING (id)"
-    thresholds = script.table(
+    return script.table(
         "thresholds",
         "A class's threshold is the pool's mean confidence, scaled by its mass over the largest class's.",
         f"""
@@ -40,6 +40,9 @@ SELECT class_id, (SELECT avg(conf) FROM {selectable}) * sum(p) / max(sum(p)) OVE
 FROM (SELECT unnest(top_ids) AS class_id, unnest(top_probs) AS p FROM {selectable})
 GROUP BY class_id""",
     )
+
+
+def above_thresholds(script: Script, labels: Relation, thresholds: Relation) -> Relation:
     return script.view(
         "adapted",
         "",

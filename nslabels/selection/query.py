@@ -53,8 +53,8 @@ class _Plan:
 
     pool: Pool
     factors: list[float] | None  # of the alignment
-    labels: Relation  # after alignment and corrections
-    eligible: Relation  # what the predicate reads: `labels`, less what the adaptive thresholds remove
+    labels: Relation  # the teacher's, after alignment
+    eligible: Relation  # what the predicate reads: those with corrections, less what the adaptive thresholds remove
     candidates: Candidates
     cuts: Cuts
     sql: str
@@ -122,8 +122,10 @@ def _plan(views: Views, iteration: Iteration, options: QueryOptions, reporter: R
     if options.align:
         text = _user_text(options.predicate, options.weight)
         labels, factors = align_pool(script, views, pool, pool.target_priors(options.align), text)
-    labels = filters.apply_corrections(script, labels, pool.human, views.class_list(iteration.classes))
-    eligible = filters.adaptive_threshold(script, labels, pool.unselectable) if options.adaptive else labels
+    eligible = filters.apply_corrections(script, labels, pool.human, views.class_list(iteration.classes))
+    if options.adaptive:
+        thresholds = filters.adaptive_thresholds(script, labels, pool.unselectable)
+        eligible = filters.above_thresholds(script, eligible, thresholds)
     passing = filters.apply_predicate(script, eligible, pool.unselectable, options.predicate, options.weight)
 
     candidates = Candidates(

@@ -89,7 +89,10 @@ def with_precision(
 
 
 def by_threshold(db: Connection, pool: Pool, labels: Relation, val: Relation) -> pa.Table:
-    """Return what `conf > threshold` alone would keep of the pool, and its precision on `val`."""
+    """Return what `conf > threshold` alone would keep of the pool, and its precision on `val`.
+
+    `labels` are the teacher's own: a person's label says nothing about how confident the teacher is.
+    """
     # Stored confidences are float32, as a threshold typed in a predicate becomes.
     passed = f"len([t FOR t IN {array(THRESHOLDS)}::FLOAT[] IF conf > t]) AS passed"
     in_pool = db.sql(f"""

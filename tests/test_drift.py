@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import nslabels
-from helpers import add_tiny, peaked, store_iteration
+from helpers import add_tiny, peaked, rows, store_iteration
 from nslabels import NslabelsError
+from nslabels.inspection import drift
 
 NAMES = np.array(["a", "b", "c", "d"])
 
@@ -53,6 +54,16 @@ def test_the_trend_over_100_iterations_finds_the_restless_images():
     assert nslabels.drift(1).b == 100
     assert "<td>tiny#1</td>" in result._repr_html_()
     assert "Iteration 100" in nslabels.report().html
+
+
+def test_large_iterations_that_share_few_images_are_compared_on_them_all(monkeypatch):
+    monkeypatch.setattr(drift, "_MAX_COMPARED", 50)
+    monkeypatch.setattr(drift, "_SAMPLE", 10)
+    add_tiny(range(200))
+    for seed, ids in enumerate([range(105), range(100, 200)]):
+        store_iteration(ids, np.random.default_rng(seed).dirichlet(np.ones(4), len(ids)), NAMES.tolist())
+    result = nslabels.drift(1, 2)
+    assert [(result.tv_images, pytest.approx(result.tv))] == rows("SELECT 5, avg(tv) FROM drift(1, 2)")
 
 
 def test_iterations_with_nothing_in_common():

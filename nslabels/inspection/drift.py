@@ -204,21 +204,33 @@ def _mean_total_variation(store: Store, a: Iteration, b: Iteration) -> tuple[flo
     """Return the mean, and how many images it is over. Soft labels are most of a table, so a large one is sampled."""
     labels_a = open_labels(store, a)
     labels_b = open_labels(store, b)
-    by_id = None if a.id_digest == b.id_digest else tables.ById(labels_a)
+    if a.id_digest == b.id_digest:
+        rows_a = rows_b = _sample_rows(b.images)
+    else:
+        rows_a, rows_b = _sample_shared_rows(labels_a, labels_b)
+    if not len(rows_b):
+        return None, 0
     measure = TotalVariation(store.classes(a.classes), store.classes(b.classes))
-    fewer = min(a.images, b.images)
-    count = b.images if fewer <= _MAX_COMPARED else _SAMPLE * b.images // fewer
     batch_size = max(1, _VALUES_AT_ONCE // max(a.top_k, b.top_k))
 
     def distances(start: int) -> np.ndarray:
-        rows_b = np.arange(start, min(start + batch_size, count)) * b.images // count
-        rows_a = by_id.positions(tables.take(labels_b, rows_b, ["id"])["id"].to_numpy()) if by_id else rows_b
-        shared = rows_a >= 0
-        if not shared.any():
-            return np.empty(0)
-        x = tables.take(labels_a, rows_a[shared], ["top_ids", "top_probs"])
-        y = tables.take(labels_b, rows_b[shared], ["top_ids", "top_probs"])
+        x = tables.take(labels_a, rows_a[start : start + batch_size], ["top_ids", "top_probs"])
+        y = tables.take(labels_b, rows_b[start : start + batch_size], ["top_ids", "top_probs"])
         return measure(top_k(*x.columns), top_k(*y.columns))
 
-    values = np.concatenate(list(map_ahead(distances, range(0, count, batch_size), min(cores(), 8))))
-    return float(values.mean()) if len(values) else None, len(values)
+    values = np.concatenate(list(map_ahead(distances, range(0, len(rows_b), batch_size), min(cores(), 8))))
+    return float(values.mean()), len(values)
+
+
+def _sample_rows(count: int) -> tables.Ids:
+    """Return all of `count` row numbers or, of too many, an even sample."""
+    return np.arange(count) if count <= _MAX_COMPARED else np.arange(_SAMPLE) * count // _SAMPLE
+
+
+def _sample_shared_rows(labels_a: tables.Table, labels_b: tables.Table) -> tuple[tables.Ids, tables.Ids]:
+    """Return the row numbers, in each table, of a sample of the images that both hold."""
+    by_id = tables.ById(labels_a)
+    batches = labels_b.to_batches(["id"], batch_size=tables.SCAN_ROWS, scan_in_order=True)
+    shared = np.concatenate([by_id.positions(batch["id"].to_numpy()) >= 0 for batch in batches])
+    rows_b = np.flatnonzero(shared)[_sample_rows(int(shared.sum()))]
+    return by_id.positions(tables.take(labels_b, rows_b, ["id"])["id"].to_numpy()), rows_b

@@ -22,7 +22,7 @@ _SIDE, _GAP, _LINE = 144, 8, 15
 @dataclass(frozen=True, kw_only=True)
 class Sheet:
     title: str
-    iteration: int
+    iteration: int | None
     matches: int  # of which `images` are shown
     images: pa.Table
     path: str | None
@@ -34,7 +34,7 @@ class Sheet:
 
 def make_sheet(
     images: Images,
-    iteration: Iteration,
+    iteration: Iteration | None,
     rows: pa.Table,
     badges: list[str] | None,
     title: str,
@@ -44,7 +44,9 @@ def make_sheet(
 ) -> Sheet:
     ids = rows["id"].to_numpy()
     tiles = make_tiles(images, ids, iteration, 2 * _SIDE, reporter)
-    caption = f"{len(ids):,} of {matches:,} images, with their labels in iteration {iteration.number}"
+    caption = f"{len(ids):,} of {matches:,} images"
+    if iteration:
+        caption += f", with their labels in iteration {iteration.number}"
     groups = [gallery.Group(title="", strips=[gallery.Strip(title="", ids=ids.tolist(), badges=badges)])]
     html = gallery.render("sheet.html", images.store, tiles, groups, title=title, caption=caption)
     if out and out.suffix.lower() == ".png":
@@ -54,7 +56,12 @@ def make_sheet(
     elif out:
         out.write_text(html, encoding="utf-8")
     return Sheet(
-        title=title, iteration=iteration.number, matches=matches, images=rows, path=str(out) if out else None, html=html
+        title=title,
+        iteration=iteration.number if iteration else None,
+        matches=matches,
+        images=rows,
+        path=str(out) if out else None,
+        html=html,
     )
 
 

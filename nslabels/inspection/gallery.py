@@ -115,7 +115,7 @@ def check_destination(out: Location | None, suffixes: tuple[str, ...]) -> Path |
 _AT_ONCE = 16
 
 
-def make_tiles(images: Images, ids: tables.Ids, shown: Iteration, side: int, reporter: Reporter) -> list[Tile]:
+def make_tiles(images: Images, ids: tables.Ids, shown: Iteration | None, side: int, reporter: Reporter) -> list[Tile]:
     """Tiles at most `side` pixels across, in the order of `ids`."""
     files, made = ImageReader(images), list[tuple[bytes | None, str | None]]()
     chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
@@ -166,7 +166,7 @@ def _thumbnail(file: File | Failure, side: int) -> tuple[bytes | None, str | Non
 
 
 def _histories(
-    images: Images, ids: tables.Ids, shown: Iteration
+    images: Images, ids: tables.Ids, shown: Iteration | None
 ) -> tuple[list[list[Spell]], list[tuple[str | None, float | None]]]:
     store = images.store
     histories: list[list[Spell]] = [[] for _ in ids]
@@ -179,6 +179,6 @@ def _histories(
             history, label = histories[row], classes[label_ids[row]]
             first = history.pop().first if history and history[-1].label == label else number
             history.append(Spell(first=first, last=number, label=label, conf=confs[row]))
-            if number == shown.number:
+            if shown and number == shown.number:
                 current[row] = label, confs[row]
     return histories, current

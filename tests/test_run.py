@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nslabels
-from helpers import CLASSES, make_folder, peaked, rows, save_teacher, snapshot, stop_at, store_iteration, write
+from helpers import CLASSES, make_folder, peaked, picture, rows, save_teacher, snapshot, stop_at, store_iteration, write
 from nslabels import NslabelsError, stats
 from nslabels.cli import render
-from nslabels.trainer import budget, checkpoint, config, data
+from nslabels.trainer import budget, checkpoint, config, data, train
 from nslabels.trainer import run as run_module
 from nslabels.vision import loader
 
@@ -328,3 +328,32 @@ def test_bad_input_writes_nothing(taught, options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.run(**options)
     assert snapshot() == before
+
+
+def test_each_option_reaches_the_models_that_its_group_names(taught):
+    everyone = {"drop": 0.3, "drop_path": 0.05, "ops": 1, "cutout": 0.2, "weight_decay": 0.01, "smoothing": 0.2}
+    nslabels.run(model="nsnet16", freeze=0.1, hard=True, **everyone, **QUICK)
+    for name in ("teacher-1", "student-1", "control-1"):
+        assert tuple(map(float, recipe(name, *everyone))) == tuple(everyone.values())
+    assert [recipe(name, "freeze", "hard") for name in ("teacher-1", "student-1", "control-1")] == [
+        ("0.0", "false"),
+        ("0.1", "true"),
+        ("0.1", "false"),
+    ]
+
+
+def test_the_control_has_the_students_noise_where_the_pool_changes_its_defaults(taught):
+    for number in range(120):
+        write(f"large/{number}.png", picture(number, (100, 100)))
+    nslabels.add("large")
+    nslabels.run(in_domain=False, top_share=1, **QUICK)
+    noise = ("min_crop", "shift", "cutout")
+    assert recipe("control-1", *noise) == recipe("student-1", *noise) != recipe("teacher", *noise)
+
+
+def test_val_is_scored_in_the_precision_that_was_asked_for(taught, monkeypatch):
+    asked, real = [], train.evaluate_models
+    monkeypatch.setattr(train, "evaluate_models", lambda *args: asked.append(args[4]) or real(*args))
+    for precision in ("fp32", "bf16"):
+        nslabels.train(steps=1, batch_size=4, precision=precision)
+    assert asked == ["fp32", "bf16"]

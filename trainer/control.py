@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from nslabels.options.training import TrainOptions
+from nslabels.options.training import LEARNING, NOISE, SCHEDULE, TrainOptions
 from nslabels.store import Store, lineage
 from nslabels.store.records import Model, Run
-from nslabels.trainer.config import copy_options, with_defaults
+from nslabels.trainer.config import copy_options, names_in, with_defaults
 
 
 def control_options(store: Store, student: Model, shared: TrainOptions) -> TrainOptions:
@@ -18,10 +18,10 @@ def control_options(store: Store, student: Model, shared: TrainOptions) -> Train
     students = [student, *earlier]
     start = TrainOptions(init=control) if control else same_start_as(students[-1])
     taught = next(model for model in lineage.parents(store, student) if model.manifests)
-    alike = copy_options(taught, ["img_size", "batch_size", "hflip", "vflip", "color", "magnitude", "lr"])
+    alike = copy_options(taught, [name for name in names_in(LEARNING, NOISE, SCHEDULE) if name != "ema_decay"])
     steps = sum(model.recipe["steps"] for model in students)
-    options = with_defaults(with_defaults(shared, alike), start)
-    return replace(options, steps=steps, seed=taught.recipe["seed"])
+    # The moving average's default follows the number of steps, which may be more than the student's own.
+    return replace(with_defaults(with_defaults(alike, shared), start), steps=steps, precision=shared.precision)
 
 
 def students_without_control(store: Store, model: Model | None) -> tuple[list[Model], str | None]:

@@ -37,6 +37,7 @@ class Context:
 
     store: Store
     device: torch.device
+    precision: str  # of inference; training may pick another
     ranks: Ranks
     reporter: Reporter
     caches: ImageCaches = field(default_factory=ImageCaches)  # decoded images, kept from one model to the next
@@ -58,8 +59,8 @@ def open_context(command: Callable[[Given], object], options: Given) -> Iterator
     with launch(command, options) as ranks:
         ranks.require_store(store)
         device = ranks.device(options.device)
-        pick_precision(options.precision, device)
-        yield Context(store=store, device=device, ranks=ranks, reporter=Reporter(options.progress))
+        precision = pick_precision(options.precision, device)
+        yield Context(store=store, device=device, precision=precision, ranks=ranks, reporter=Reporter(options.progress))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,6 @@ from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.state import RunState
 from nslabels.trainer.train import Fit
 from nslabels.vision.backend import count_flops, worth_compiling
-from nslabels.vision.device import pick_precision
 from nslabels.vision.labelling import LabellingJob
 from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
@@ -33,7 +32,6 @@ class Relabeller:
         self._run = run
         self._rounds = rounds
         self._compile = run.options.compile
-        self._precision = pick_precision(run.options.precision, run.ctx.device)
         self._reporter = Reporter(self._report_once)
         self._reported: set[str] = set()
 
@@ -54,7 +52,7 @@ class Relabeller:
             predictor = Predictor(
                 teacher,
                 ctx.device,
-                self._precision,
+                ctx.precision,
                 self._reporter,
                 compile=compile,
                 features=features,
@@ -137,7 +135,7 @@ class Relabeller:
             ctx = self._run.ctx
             flops = count_flops(teacher.network, teacher.preprocessing.input_size)
             flops *= passes * Images(ctx.store).table.count_rows(TO_LABEL)
-            self._compile = worth_compiling(ctx.device, self._precision, flops, training=False)
+            self._compile = worth_compiling(ctx.device, ctx.precision, flops, training=False)
 
     def _stored(self, teacher: Classifier, newest: bool, features: bool) -> Iteration | None:
         store = self._run.ctx.store

@@ -73,7 +73,7 @@ def run(options: RunOptions) -> Outcome:
         state = RunState(ctx, with_defaults(options, _PAPER) if options.paper else options, record, started)
         teacher, student, control = self_train(state)
 
-        verdict, scores = ctx.on_rank0(lambda: _judge(ctx, options, teacher, student.name, control))
+        verdict, scores = ctx.on_rank0(lambda: _judge(ctx, teacher, student.name, control))
         best = student.name if student.promoted else teacher
         if (name := options.name) is not None:
             best = ctx.on_rank0(lambda: _save_as(ctx, best, name))
@@ -246,13 +246,11 @@ def _is_gaining(run: RunState, student: Model, number: int, rounds: int) -> bool
     return False
 
 
-def _judge(
-    ctx: Context, options: RunOptions, teacher: str, student: str, control: str | None
-) -> tuple[Verdict, list[Score]]:
+def _judge(ctx: Context, teacher: str, student: str, control: str | None) -> tuple[Verdict, list[Score]]:
     """Compare the student with the others: on test if there is one, which nothing before has read, and else on val."""
     names = [student, teacher, *filter(None, [control])]
     for split in ("test", "val"):
-        found = evaluate_models(ctx.store, names, split, ctx.device, options.precision, ctx.reporter)
+        found = evaluate_models(ctx.store, names, split, ctx.device, ctx.precision, ctx.reporter)
         if found is None:
             continue
         if left_out := found.eval_set.trained_on + found.unreadable:

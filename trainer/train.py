@@ -258,7 +258,7 @@ def score_and_promote(
 ) -> tuple[Model, Comparison | None]:
     """Record a model's accuracy on val. If it is `eligible`, it is the new default model unless `baseline` beats it."""
     names = [model.name, baseline] if baseline else [model.name]
-    found = evaluate_models(ctx.store, names, "val", ctx.device, "auto", ctx.reporter)
+    found = evaluate_models(ctx.store, names, "val", ctx.device, ctx.precision, ctx.reporter)
     accuracy = found.scores[0].accuracy if found else None
     pair = compare(baseline, found.correct[1], model.name, found.correct[0]) if found and baseline else None
     worse = pair is not None and (pair.difference < 0 if ctx.run else pair.verdict == "worse")

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -211,14 +212,25 @@ def test_near_copies_of_test_images_are_not_trained_on(taught):
     assert rows("SELECT count(*), count_if(path LIKE '%copy-%') FROM manifest") == [(90, 0)]
 
 
-def test_the_control_gets_peoples_labels_too_and_a_change_of_them_is_not_resumed(taught):
+def test_a_correction_during_a_run_stops_nothing_and_counts_from_the_next_relabelling(taught, monkeypatch):
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+
+    def correct(path):
+        nslabels.correct(pa.table({"path": [path], "label": ["blue"]}))
+
+    def meddle(event):
+        if isinstance(event, nslabels.Progress) and event.task == "Training" and event.done == 2 * 16:
+            correct("pool/red/00.png")
+        stop_at(6 * 16)(event)
+
+    options = {"relabels": 3, "top_share": 1, **QUICK}
     with pytest.raises(KeyboardInterrupt):
-        nslabels.run(progress=stop_at(0), **QUICK)
-    Path("fixes.csv").write_text("path,label\npool/red/00.png,red\n")
-    nslabels.correct("fixes.csv")
-    with pytest.raises(NslabelsError, match="labelled images have changed"):
-        nslabels.run(**QUICK)
-    assert nslabels.run(restart=True, **QUICK).run == 2
+        nslabels.run(progress=meddle, **options)
+    correct("pool/red/01.png")
+    result = nslabels.run(**options)
+    assert result.run == 1 and "Resuming after step 6 of 12." in result.notes
+    assert rows("SELECT label FROM manifest WHERE path SIMILAR TO '.*red/0[01].png'") == [("blue",), ("blue",)]
     write("test/red/same.png", Path("pool/red/00.png").read_bytes())
     nslabels.add(make_folder("test", {"blue": 1}, seed=8), as_="test")
     assert [nslabels.eval(name, split="test").trained_on for name in ("teacher", "control-1")] == [0, 1]

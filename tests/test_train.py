@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import timm
 import torch
@@ -380,3 +381,17 @@ def test_bad_input_writes_nothing(taught, before, options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.train(**{"manifest": "manifest.lance", **QUICK, **options})
     assert snapshot() == state
+
+
+def test_a_persons_label_on_a_pool_image_is_learnt_from(taught, batches):
+    nslabels.correct(pa.table({"path": ["pool/red/00.png"], "label": ["blue"]}))
+    assert nslabels.train(steps=1, batch_size=19).labeled == 19
+    assert batches[0][1].argmax(1).bincount().tolist() == [7, 6, 6]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_works_where_a_notebook_has_turned_gradients_off(taught, mode):
+    with mode():
+        inside = weights(nslabels.train(**QUICK))
+        assert not torch.is_grad_enabled()
+    assert equal(inside, weights(nslabels.train(**QUICK)))

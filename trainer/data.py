@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 import xxhash
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ from nslabels.options.training import TrainOptions
 from nslabels.progress import Reporter
 from nslabels.store import Store, failures, tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import KNOWN, TRAINABLE, Images
+from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Manifest
@@ -52,10 +51,10 @@ class TrainSet:
         return digest.hexdigest()
 
 
-def labeled_set(images: Images, classes: list[str], smoothing: float, *, corrected: bool) -> TrainSet | None:
-    """Return the labelled images of `classes`, if there are any."""
-    rows = images.read(["true_label", "human_label"], KNOWN if corrected and images.has(TRAINABLE) else TRAINABLE)
-    label_ids = class_index_map(pc.coalesce(rows["human_label"], rows["true_label"]).to_pylist(), classes)
+def labeled_set(images: Images, classes: list[str], smoothing: float) -> TrainSet | None:
+    """Return the images of `classes` that people have labelled, in the pool or not, if there are any."""
+    rows = images.labeled()
+    label_ids = class_index_map(rows["label"].to_pylist(), classes)
     ids = rows["id"].to_numpy()[label_ids >= 0]
     label_ids = label_ids[label_ids >= 0]
     if not len(ids):

@@ -56,7 +56,8 @@ def open_context(command: Callable[[Given], object], options: Given) -> Iterator
     if options.tensorboard is not None:
         summary_writer()
     store = Store.open(options.store)
-    with launch(command, options) as ranks:
+    # An earlier cell of a notebook may have turned gradients off.
+    with launch(command, options) as ranks, torch.inference_mode(False), torch.enable_grad():
         ranks.require_store(store)
         device = ranks.device(options.device)
         precision = pick_precision(options.precision, device)
@@ -88,7 +89,7 @@ class TrainJob:
         pseudo = (manifest == self.manifest and self.pseudo_labeled) or _read_manifest(ctx, manifest, self.config)
         sets = list(zip(filter(None, [self.labeled, pseudo]), self.batch_split(), strict=True))
         # Both versions are pinned, so `gc` can't take them from under a long training.
-        images = Images(ctx.store, max(self.images.table.version, manifest.images_version if manifest else 0))
+        images = Images(ctx.store, max(self.images.version, manifest.images_version if manifest else 0))
         decoder = Loader(ImageReader(images, training=True), self.pre_crop, ctx.device)
         loader = TrainLoader(decoder, sets, ctx.device, self.config.seed)
         samples = self.config.steps * self.config.batch_size / ctx.ranks.size
@@ -115,17 +116,17 @@ def prepare(
     store = ctx.store
     source = store.iteration(manifest.iteration) if manifest else None
     pseudo = _read_manifest(ctx, manifest, options)
-    images = Images(store)
-    classes = _classes(images, source)
-    labeled = None
-    if not options.pseudo_only:
-        labeled = data.labeled_set(images, classes, options.smoothing, corrected=bool(ctx.run))
-    stats = DataStats.measure(images, *(each.ids if each else np.empty(0, np.int64) for each in (labeled, pseudo)))
-
     checkpoint = Checkpoint(store, [command, ctx.device.type])
     resumed = None if options.restart else checkpoint.load()
-    if resumed:  # these two defaults depend on the machine, and a job may resume on another
+    images = Images(store)
+    if resumed:
+        # These two defaults depend on the machine, and a job may resume on another.
         options = replace(options, steps=resumed["steps"], batch_size=resumed["batch_size"])
+        if ctx.run:  # labels given since then reach the student through its next manifest
+            images = Images(store, resumed["images_version"])
+    classes = _classes(images, source)
+    labeled = None if options.pseudo_only else data.labeled_set(images, classes, options.smoothing)
+    stats = DataStats.measure(images, *(each.ids if each else np.empty(0, np.int64) for each in (labeled, pseudo)))
 
     spec = model.choose_start(store, options, source, config.default_model(stats, ctx.device))
     options = config.inherit(options, spec, (source and lineage.teacher_of(store, source)) or spec.record)
@@ -200,7 +201,8 @@ def _read_manifest(ctx: Context, manifest: Manifest | None, options: TrainOption
     if manifest is None:
         return None
     images = data.pseudo_labeled_set(ctx.store, manifest, options)
-    ctx.ranks.run_on_rank0(lambda: require_trainable(ctx.store, manifest, images.ids, ctx.reporter))
+    if not ctx.run:  # a run has only just made it, and a correction that arrives now waits for the next one
+        ctx.ranks.run_on_rank0(lambda: require_trainable(ctx.store, manifest, images.ids, ctx.reporter))
     return images
 
 

@@ -70,7 +70,7 @@ class Relabeller:
         rules = {name: value for name in names if (value := getattr(wanted, name))}
 
         def find_or_make() -> int | None:
-            now = iteration.number, Images(store).table.version, wanted.predicate, wanted.balance, rules
+            now = iteration.number, Images(store).version, wanted.predicate, wanted.balance, rules
             for old in store.kept_manifests():
                 if (old.iteration, old.images_version, old.predicate, old.balance, old.rules) == now:
                     return old.number
@@ -143,7 +143,7 @@ class Relabeller:
         complete = store.complete_iterations()
         distances = features and bool(Images(store).class_counts())
         for iteration in reversed(complete[-1:] if newest else complete):
-            current = iteration.number == after and iteration.images_version == Images(store).table.version
+            current = iteration.number == after and iteration.images_version == Images(store).version
             current &= iteration.top_k > 1 and (iteration.embeddings or iteration.distances or not features)
             usable = iteration.teacher_digest == teacher.digest and iteration.distances >= distances
             if usable and (iteration.number > after or current):

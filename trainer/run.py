@@ -14,7 +14,7 @@ from nslabels.options.training import PSEUDO_LABELS, SCHEDULE, START, RunOptions
 from nslabels.selection.filters import NothingSelected
 from nslabels.stats import Comparison, Verdict, VerdictWord, judge
 from nslabels.store import lineage, model_files
-from nslabels.store.images import TO_LABEL, TRAINABLE, Images
+from nslabels.store.images import KNOWN, TO_LABEL, Images
 from nslabels.store.records import Model, now
 from nslabels.trainer import budget
 from nslabels.trainer.config import with_defaults
@@ -69,7 +69,7 @@ def run(options: RunOptions) -> Outcome:
     with open_context(run, options) as ctx:
         store = ctx.store
         record = ctx.on_rank0(lambda: begin(store, options, ctx.reporter))
-        ctx = replace(ctx, run=record.number, caches=ImageCaches(Images(store).ids(f"{TO_LABEL} OR ({TRAINABLE})")))
+        ctx = replace(ctx, run=record.number, caches=ImageCaches(Images(store).ids(f"{TO_LABEL} OR ({KNOWN})")))
         state = RunState(ctx, with_defaults(options, _PAPER) if options.paper else options, record, started)
         teacher, student, control = self_train(state)
 

@@ -18,7 +18,6 @@ from nslabels.sources.lazy import read_unread
 from nslabels.store import Store, model_files
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Manifest, Model, Run
-from nslabels.trainer.checkpoint import key_of
 from nslabels.trainer.config import copy_options, names_in
 from nslabels.trainer.job import Context, TrainJob, prepare
 from nslabels.trainer.model import check_name
@@ -110,11 +109,6 @@ def begin(store: Store, options: RunOptions, reporter: Reporter) -> Run:
     if options.name is not None:
         check_name(store, options.name, name_claim(stopped.number if stopped else 0))
     if stopped:
-        require(
-            stopped.labels == _labels_digest(store),
-            f"Run {stopped.number} was stopped, and the labelled images have changed since, so its models could not be "
-            "compared fairly. Pass --restart.",
-        )
         reporter.note(f"Resuming run {stopped.number}. To start afresh, pass --restart.")
         return stopped
 
@@ -124,12 +118,7 @@ def begin(store: Store, options: RunOptions, reporter: Reporter) -> Run:
     _ensure_val(store, reporter, may_hold_out=teacher is None)  # a teacher that exists has learnt from every label
     store.upgrade()
     run = Run(number=0, options=identity, after_iteration=catalog.next_number(Iteration) - 1, teacher=teacher)
-    return catalog.put(lambda: replace(run, number=catalog.next_number(Run), labels=_labels_digest(store)))
-
-
-def _labels_digest(store: Store) -> str:
-    rows = Images(store).read(["true_label", "human_label"], f"({TRAINABLE}) OR human_label IS NOT NULL")
-    return key_of(rows.to_pydict())
+    return catalog.put(lambda: replace(run, number=catalog.next_number(Run)))
 
 
 def _given_teacher(store: Store, options: RunOptions) -> str | None:

@@ -13,7 +13,7 @@ from nslabels.errors import NslabelsError
 from nslabels.options.training import TrainOptions
 from nslabels.signals import DeferredSignals
 from nslabels.stats import Comparison, compare
-from nslabels.store import failures, lineage, manifests, model_files, tables
+from nslabels.store import failures, lineage, manifests, model_files
 from nslabels.store.failures import Failure
 from nslabels.store.records import Manifest, Metrics, Model
 from nslabels.trainer.checkpoint import History, MetricsLogger
@@ -163,7 +163,7 @@ def _start(ctx: Context, job: TrainJob, loader: TrainLoader) -> Fit:
         history.losses = [loss.to(ctx.device) for loss in history.losses]
         logger.log_step(trainer.step, job.resumed["loss"].to(ctx.device))
         ctx.reporter.note(f"Resuming after step {trainer.step:,} of {job.config.steps:,}.")
-    ctx.ranks.run_on_rank0(lambda: tables.pin(job.images.table))
+    ctx.ranks.run_on_rank0(job.images.pin)
     return Fit(job, trainer, logger)
 
 
@@ -202,7 +202,12 @@ def _train_segment(ctx: Context, state: Fit, loader: TrainLoader, end: int) -> N
 def _save_checkpoint(state: Fit, loss: torch.Tensor) -> None:
     job = state.job
     _require_finite(state, [loss, *state.trainer.network.state_dict().values()])
-    progress = {"inputs": job.inputs, "history": vars(state.logger.history), "loss": loss}
+    progress = {
+        "inputs": job.inputs,
+        "images_version": job.images.version,
+        "history": vars(state.logger.history),
+        "loss": loss,
+    }
     length = {"steps": job.config.steps, "batch_size": job.config.batch_size}
     job.checkpoint.save(state.trainer.state_dict() | progress | length, models.model_files(state.classifier()))
 
@@ -241,7 +246,7 @@ def _save(ctx: Context, state: Fit, role: str) -> Model:
         digest=classifier.digest,
         files={},
         manifests=history.manifests,
-        images_version=job.images.table.version,
+        images_version=job.images.version,
         recipe=job.config.recipe(),
         promoted=False,
         val_accuracy=None,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nslabels.store import Store
-from nslabels.store.images import KNOWN, TRAINABLE, Images
+from nslabels.store.images import Images
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest, Model
 
@@ -85,8 +85,8 @@ def learnt_from(images: Images, models: list[Model]) -> Learnt:
     """The images that `models` or their ancestors trained on."""
     store, (labeled, selected) = images.store, np.zeros((2, images.count), bool)
     family = ancestry(store, models)
-    for version, in_run in {(model.images_version, model.run is not None) for model in family}:
-        labeled[Images(store, version).ids(KNOWN if in_run else TRAINABLE)] = True
+    for version in {model.images_version for model in family}:
+        labeled[Images(store, version).labeled()["id"].to_numpy()] = True
     numbers = {number for model in family for number in model.manifests}
     for borrowed in (iteration for model in family for iteration in _from_others(store, model) if iteration.snapshot):
         # A student that was never stored wrote it, having learnt from manifests of the iterations in between.

@@ -185,7 +185,6 @@ class Run(Numbered):
 
     options: dict[str, Any]
     after_iteration: int  # the store's last when it began
-    labels: str = ""  # a digest of the labelled images
     teacher: str | None = None
     plan: dict[str, Any] = field(default_factory=dict)  # what a budget in minutes has been turned into
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each finished one's model, and its gain on val

@@ -7,19 +7,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels import fs
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.selection import QueryOptions
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import check_number, check_predicate
 from nslabels.relations.sql import explained
 from nslabels.relations.views import Views
-from nslabels.selection import filters, summary
+from nslabels.selection import filters, leaks, summary
 from nslabels.selection.alignment import align_pool
 from nslabels.selection.balance import Candidates, Cuts, find_cuts
 from nslabels.selection.out_of_distribution import find_foreign
 from nslabels.selection.pool import Pool, define_pool, define_teacher_labels
 from nslabels.selection.script import Script
-from nslabels.store import Store, manifests, tables
+from nslabels.sources.lazy import read_unread
+from nslabels.store import Store, manifests
 from nslabels.store.connection import Relation, connect, register
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration, Manifest
@@ -66,7 +68,11 @@ def query(options: QueryOptions) -> Selection:
     reporter = Reporter(options.progress)
     iteration = store.iteration(options.iteration)
     dry_run = options.dry_run or options.explain
-    destination = None if options.out is None or dry_run else manifests.check_destination(store, options.out)
+    destination = None
+    if not dry_run:
+        fs.require_writable(store.path)
+        destination = None if options.out is None else manifests.check_destination(store, options.out)
+        _screen_pool(store, iteration, reporter)
     manifest = None
     thresholds = None
     with connect() as db, explained(_subject(options.weight)):
@@ -101,11 +107,29 @@ def query(options: QueryOptions) -> Selection:
     )
 
 
+def current_manifest(store: Store, options: QueryOptions) -> Manifest | None:
+    """Return a stored manifest that `query` would only make again, since nothing that it reads has changed."""
+    inputs = (store.iteration(options.iteration).number, Images(store).version, _rules(options))
+    settings = (options.predicate, options.balance, options.max_repeat)
+    for old in store.kept_manifests():
+        same_inputs = (old.iteration, old.images_version, old.rules) == inputs
+        if same_inputs and (old.predicate, old.balance, old.max_repeat) == settings:
+            return old
+    return None
+
+
 def check_expressions(store: Store, predicate: str | None, weight: str | None) -> None:
     """Refuse now what `query` would refuse of any iteration to come."""
     with connect() as db, explained(_subject(weight)):
         views = Views(db, Images(store), _user_text(predicate, weight), selecting=True)
         _check(views, define_teacher_labels(views, []), predicate, weight, None)
+
+
+def _screen_pool(store: Store, iteration: Iteration, reporter: Reporter) -> None:
+    """Read the images that came with imported predictions, so that leaks among them are excluded like any other."""
+    imported = not iteration.teacher_digest
+    if imported and not leaks.has_many_unread(Images(store)):
+        read_unread(store, None, reporter)
 
 
 def _plan(views: Views, iteration: Iteration, options: QueryOptions, reporter: Reporter) -> _Plan:
@@ -172,11 +196,11 @@ def _save(plan: _Plan, classes: pa.Table, options: QueryOptions) -> Manifest:
         pool.classes,
         iteration=pool.iteration.number,
         labels_version=pool.labels.table.version,
-        images_version=tables.pin(pool.images.table),
+        images_version=pool.images.pin(),
         predicate=options.predicate,
         balance=options.balance,
         max_repeat=options.max_repeat,
-        rules={name: value for name in _RULES if (value := getattr(options, name))},
+        rules=_rules(options),
         factors=plan.factors,
         sql=plan.sql,
         images=pc.sum(classes["images"]).as_py(),
@@ -191,6 +215,10 @@ def _check(
         check_predicate(views, predicate, labels, iteration)
     if weight is not None:
         check_number(views, weight, labels, iteration)
+
+
+def _rules(options: QueryOptions) -> dict[str, object]:
+    return {name: value for name in _RULES if (value := getattr(options, name))}
 
 
 def _user_text(predicate: str | None, weight: str | None) -> str:

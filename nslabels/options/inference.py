@@ -3,10 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
-from nslabels.options.base import Location, Option
+from nslabels.options.base import Location, Option, require_unset
 from nslabels.options.shared import TOP_K, BatchSize, JobOptions, KeepCrops, TopK
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+DEFAULT_TEXT_MODEL = "hf-hub:timm/ViT-B-16-SigLIP"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,10 @@ class EmbedOptions(JobOptions):
 class InferOptions(JobOptions):
     """Label the pool and the val split as the next iteration. An unfinished job of the same teacher is resumed."""
 
-    examples = ("nslabels infer photos/ --teacher resnet50.a1_in1k",)
+    examples = (
+        "nslabels infer photos/ --teacher resnet50.a1_in1k",
+        "nslabels infer photos/ --classes glass,paper,metal",
+    )
 
     source: Annotated[Location | Any | None, Option("Images to add to the pool first.")] = None
     _: KW_ONLY
@@ -46,7 +50,15 @@ class InferOptions(JobOptions):
         str | None,
         Option(
             "A stored model, a timm name with a weights tag, hf-hub:owner/repo, or a folder. Default: the newest "
-            "promoted model."
+            f"promoted model, or with --classes {DEFAULT_TEXT_MODEL}."
+        ),
+    ] = None
+    classes: Annotated[
+        Location | Any | None,
+        Option(
+            "Label by class names, with no labelled image: a,b,c or a file with `name` or `name: description` on each "
+            "line. The teacher must then be an open_clip model.",
+            metavar="NAMES",
         ),
     ] = None
     extend: Annotated[
@@ -54,8 +66,12 @@ class InferOptions(JobOptions):
         Option("Label only the images that the newest iteration lacks, into it, with its teacher and settings."),
     ] = False
     embeddings: Annotated[
-        bool, Option("Keep the teacher's features too: for `similar`, `distance`, and finding near-copies.")
+        bool, Option("Cache the teacher's own features too, and measure each image's `distance` in them.")
     ] = False
     keep_crops: KeepCrops = False
     top_k: TopK = TOP_K
     batch_size: BatchSize = None
+
+    def check(self) -> None:
+        if self.extend:
+            require_unset(self, ["classes"], "with --extend, which keeps the newest iteration's teacher")

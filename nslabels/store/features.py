@@ -22,6 +22,7 @@ from nslabels.store.tables import Ids
 Matrix = NDArray[np.float32]
 
 PREFIX = "features_"
+TO_EMBED = "split IN ('labeled', 'val', 'test', 'unlabeled')"
 FINAL = "final"  # the layer that a network's own classifier reads
 INDEXED_FROM = 100_000  # rows: fewer are searched exactly in a fraction of a second
 _BATCH_VALUES = 1 << 22  # 16 MB

@@ -60,7 +60,7 @@ class SoftLabels:
     top_probs: NDArray[np.float32]  # (n, k)
     margin: NDArray[np.float32]  # (n,), these two from the whole distribution
     entropy: NDArray[np.float32]
-    distance: NDArray[np.float32] | None = None  # (n,), to the nearest labelled image
+    distance: NDArray[np.float32] | None = None  # (n,), to the nearest labelled image; NaN if unknown
 
 
 def open_labels(store: Store, iteration: Iteration) -> tables.Table:
@@ -107,7 +107,13 @@ def plan_iteration(images: Images, classes: list[str], **teacher: Any) -> Iterat
     complete = images.store.complete_iterations()
     previous = complete[-1].number if complete else None
     key = ClassList(names=classes).key
-    return Iteration(number=0, classes=key, previous=previous, images_version=images.table.version, **teacher)
+    return Iteration(number=0, classes=key, previous=previous, images_version=images.version, **teacher)
+
+
+def count_written(store: Store, iteration: Iteration) -> int:
+    """Return how many images an iteration has so far, be it planned, unfinished or complete."""
+    table = tables.find(store.uri(iteration.table)) if iteration.number else None
+    return 0 if table is None else table.count_rows()
 
 
 def claim(store: Store, iteration: Iteration, classes: list[str]) -> Iteration:
@@ -115,7 +121,7 @@ def claim(store: Store, iteration: Iteration, classes: list[str]) -> Iteration:
     if iteration.number:
         return iteration
     store.keep_classes(classes)
-    tables.pin(Images(store, iteration.images_version).table)
+    Images(store, iteration.images_version).pin()
     return store.catalog.put(lambda: replace(iteration, number=store.catalog.next_number(Iteration)))
 
 
@@ -194,7 +200,9 @@ class LabelWriter:
         ids, top_ids, top_probs = joined("ids"), joined("top_ids"), joined("top_probs")
         columns = [ids, top_ids[:, 0], top_probs[:, 0], joined("margin"), joined("entropy")]
         columns += [tables.list_column(top_ids), tables.list_column(top_probs)]
-        distance = pa.nulls(len(ids), pa.float32()) if self._waiting[0].distance is None else joined("distance")
+        distance = pa.nulls(len(ids), pa.float32())
+        if self._waiting[0].distance is not None:
+            distance = pa.array(joined("distance"), from_pandas=True)  # which makes NaN null
         return pa.table([*columns, distance, *self._history(ids, top_ids[:, 0])], schema=SCHEMA)
 
     def _history(self, ids: tables.Ids, label_ids: NDArray[np.int32]) -> list[pa.Array]:

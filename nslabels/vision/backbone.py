@@ -28,7 +28,7 @@ _MIDDLE = "middle"
 # The last layers have learnt the classes of pretraining. Earlier ones often suit other kinds of image better, and
 # tell foreign images better.
 _BLOCK_DEPTHS = (0.5, 0.75, 1.0)
-_DISTANCE_DEPTH = 0.7
+_MIDDLE_DEPTH = 0.7
 # On a CPU: for images whose shorter side is up to the first number, the input size. Tiny ones gain from enlarging.
 _CPU_SIZES = ((31, 112), (64, 140), (128, 168))
 _USUAL_SIZE = 224
@@ -36,6 +36,10 @@ _MAX_GPU_SIZE = 384
 _SIZE_SAMPLE = 200  # images
 # timm resamples these to the input size, and the last bits of the result can differ between machines.
 _RESAMPLED = re.compile(r"pos_embed|rel_pos|relative_position")
+
+
+class BackboneUnavailable(NslabelsError):
+    """The weights that some stored features came from can't be had, so no image can be added to those."""
 
 
 class Backbone:
@@ -63,12 +67,15 @@ class Backbone:
     @property
     def network(self) -> nn.Module:
         if self._network is None:
-            network = _create(models.resolve(self._store, self.name), self.preprocessing.size)
-            require(
-                _digest(network, self.preprocessing) == self.key,
-                f"{self.name} no longer has the weights that its stored features came from. "
-                f"Run `nslabels embed --model {self.name}`.",
-            )
+            try:
+                network = _create(models.resolve(self._store, self.name), self.preprocessing.size)
+            except NslabelsError as error:
+                raise BackboneUnavailable(str(error)) from error
+            if _digest(network, self.preprocessing) != self.key:
+                raise BackboneUnavailable(
+                    f"{self.name} no longer has the weights that its stored features came from. "
+                    f"Run `nslabels embed --model {self.name}`."
+                )
             self._network = network
         return self._network
 
@@ -224,9 +231,9 @@ class _Layers(nn.Module):
         if self._transformer:
             depths = sorted({max(1, round(share * stages)) for share in _BLOCK_DEPTHS})
             self._indices = {f"block{depth}": depth - 1 for depth in depths}
-            self.distance_layer = f"block{min(depths, key=lambda depth: abs(depth / stages - _DISTANCE_DEPTH))}"
+            self.distance_layer = f"block{depths[0]}"
         elif stages:
-            self._indices = {_MIDDLE: round(_DISTANCE_DEPTH * (stages - 1))}
+            self._indices = {_MIDDLE: round(_MIDDLE_DEPTH * (stages - 1))}
             self.distance_layer = _MIDDLE
 
     def by_name(self, x: Tensor) -> dict[str, Tensor]:
@@ -264,7 +271,7 @@ def _truncated(transformer: Any, depth: int) -> Any:
 
     timm builds it, and so records the arguments that build it again from a saved folder.
     """
-    arguments = timm.models.get_model_args(transformer) | {
+    arguments: dict[str, Any] = timm.models.get_model_args(transformer) | {
         "depth": depth,
         "global_pool": "avg",
         "fc_norm": False,

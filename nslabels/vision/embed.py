@@ -13,7 +13,7 @@ from nslabels.progress import Reporter
 from nslabels.sources.lazy import read_unread
 from nslabels.store import Store, features, tables
 from nslabels.store.failures import Failure
-from nslabels.store.features import FeatureRows, FeatureTable, FeatureWriter
+from nslabels.store.features import TO_EMBED, FeatureRows, FeatureTable, FeatureWriter
 from nslabels.store.images import Images
 from nslabels.store.reader import ImageReader
 from nslabels.store.tables import Ids
@@ -22,8 +22,6 @@ from nslabels.vision.device import pick_precision
 from nslabels.vision.distributed import Ranks, launch
 from nslabels.vision.encoder import Encoder
 from nslabels.vision.image_job import ImageJob
-
-_TO_EMBED = "split IN ('labeled', 'val', 'test', 'unlabeled')"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ def embed(options: EmbedOptions) -> Embedded:
         ranks.run_on_rank0(lambda: read_unread(store, None, reporter))
         store.catalog.refresh()
         backbone = load_backbone(store, options.model, device, options.img_size, check_weights=True)
-        ids = ranks.run_on_rank0(lambda: Images(store).ids(_TO_EMBED))
+        ids = ranks.run_on_rank0(lambda: Images(store).ids(TO_EMBED))
         before = features.find(store, backbone.key)
         had = int(before.has(ids).sum()) if before else 0
         started = time.perf_counter()
@@ -103,11 +101,11 @@ def ensure_features(
     def plan() -> tuple[int, Ids]:
         store.catalog.refresh()
         images = Images(store)
-        wanted = images.ids(_TO_EMBED) if ids is None else tables.distinct(ids)
+        wanted = images.ids(TO_EMBED) if ids is None else tables.distinct(ids)
         writer = FeatureWriter(store, backbone.record, precision)
         require(len(wanted) or not writer.empty, "There are no images to embed. Add some with `nslabels add FOLDER`.")
         writer.publish([])  # a job that was killed at its first commit has left the table unrecorded
-        return images.table.version, writer.missing(wanted)
+        return images.version, writer.missing(wanted)
 
     failed: set[int | None] = set()
     while True:  # more than once only if another command was embedding some of the same images
@@ -118,6 +116,7 @@ def ensure_features(
             return table
         # A table in full precision stays so.
         precision = "fp32" if table and table.record.precision == "fp32" else precision
+        ranks.all_gather(lambda: backbone.network is None)  # if one rank can't load the weights, all get its error
         encoder = Encoder(
             backbone.extractor(),
             backbone.preprocessing,

@@ -1,185 +1,285 @@
-"""Writing a classifier's labels as an iteration: resumed, and shared between ranks."""
+"""Writing an iteration from any source of labels: reused where it may be, resumed, and shared between ranks."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from nslabels.errors import require
 from nslabels.options.shared import TOP_K
 from nslabels.progress import Reporter
-from nslabels.signals import DeferredSignals
-from nslabels.store import Store, failures, labels
-from nslabels.store.embeddings import build_index
-from nslabels.store.failures import Failure
+from nslabels.selection.distance import Distances
+from nslabels.store import Store, labels, lineage
+from nslabels.store.features import FINAL, Features, FeatureTable
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import LabelWriter, plan_iteration
-from nslabels.store.reader import ImageReader
-from nslabels.store.records import Iteration
+from nslabels.store.records import Iteration, Model
 from nslabels.store.tables import Ids
 from nslabels.vision import models
-from nslabels.vision.cache import keep_crops
+from nslabels.vision.backbone import Backbone, BackboneUnavailable
+from nslabels.vision.cache import ImageCaches, keep_crops
 from nslabels.vision.distributed import Ranks
-from nslabels.vision.embeddings import Embedder
+from nslabels.vision.embed import ensure_features
+from nslabels.vision.image_job import ImageJob
+from nslabels.vision.label_sources import (
+    Batches,
+    FunctionSource,
+    LabelSource,
+    LinearHead,
+    NetworkSource,
+    Probabilities,
+    Teacher,
+)
+from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
+from nslabels.vision.preprocessing import Preprocessing
 
-_FIRST_WAVE = 8  # batches for each rank
-_MAX_GROWTH = 32
-_MAX_IN_WAVE = 500_000  # images for each rank
+NO_POOL = "The store has no pool to label. Add one with `nslabels add FOLDER`."
+# An unfinished iteration is resumed by a job that agrees with it in these.
+_SAME_JOB = ("teacher_digest", "precision", "top_k", "embeddings", "distances", "features", "removed")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    iteration: Iteration
+    resumed: int = 0  # images that an earlier attempt had labelled
+    failed: int = 0
+    reused: bool = False  # the iteration was there already
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labeller:
+    """Has teachers label the pool and the val split. Every rank must make the same calls.
+
+    The methods' shared arguments are `distances`, the features in which to measure each image's `distance`, and
+    `newest`, with which only the store's last iteration may be reused.
+    """
+
+    store: Store
+    device: torch.device
+    precision: str
+    ranks: Ranks
+    reporter: Reporter
+    top_k: int = TOP_K
+    batch_size: int | None = None
+    compile: bool | None = None
+    caches: ImageCaches | None = None
+    keep_crops: bool = False
+    exact: bool = False  # features that were cached in half precision will not do
+    extend: Iteration | None = None  # label only the images that this lacks, into it
+    # The same teacher's iteration is reused if it comes after this number, or if no image has changed since it.
+    reuse_after: int | None = None
+
+    def with_model(
+        self,
+        classifier: Classifier,
+        *,
+        distances: FeatureTable | None = None,
+        own_features: bool = False,
+        snapshot: int | None = None,
+        newest: bool = False,
+    ) -> Labelled:
+        """Label with a classifier. With `own_features` its features are cached too, and give the distances.
+
+        `snapshot` is the first manifest of a student that is still in training.
+        """
+        model = lineage.stored_model(self.store, classifier.digest)
+        if model and model.features and snapshot is None:
+            return self.with_stored_head(model, distances=distances, own_features=own_features, newest=newest)
+        teacher = Teacher.of(classifier)
+        if reused := self._reusable(teacher, bool(distances or own_features), newest):
+            return reused
+        self._keep_crops(classifier.preprocessing)
+        if own_features:
+            own = self.features(Backbone.of(self.store, classifier.name, classifier.network, classifier.preprocessing))
+            distances = distances or own
+            if FINAL in own.head_layers and classifier.columns is None and self._precise_enough(own.record):
+                probabilities = LinearHead.of(classifier).on(own)
+                return self.write(FunctionSource(teacher, probabilities, [own]), distances, snapshot)
+        return self.write(self._network(classifier), distances, snapshot)
+
+    def with_stored_head(
+        self, model: Model, *, distances: FeatureTable | None = None, own_features: bool = False, newest: bool = False
+    ) -> Labelled:
+        """Label with a stored head on frozen features. Only images without cached features go through a network."""
+        backbone = Backbone(self.store, self.store.catalog.get(Features, model.features))
+        teacher = Teacher(
+            name=model.name,
+            classes=self.store.classes(model.classes),
+            digest=model.digest,
+            parameters=model.parameters,
+            preprocessing=backbone.record.preprocessing,
+        )
+        if reused := self._reusable(teacher, bool(distances or own_features), newest):
+            return reused
+        head = LinearHead.of_stored(self.store, model)
+        self._keep_crops(backbone.preprocessing)
+        if own_features:
+            distances = distances or self.features(backbone)
+        if self._precise_enough(backbone.record):
+            try:
+                table = self.features(backbone, self.ranks.run_on_rank0(lambda: self._images().ids(TO_LABEL)))
+                return self.write(FunctionSource(teacher, head.on(table), [table]), distances)
+            except BackboneUnavailable as error:
+                self.reporter.note(f"Running {model.name} itself, as its backbone can't embed new images. {error}")
+        return self.write(self._network(models.load(self.store, model.name)), distances)
+
+    def with_function(
+        self,
+        teacher: Teacher,
+        probabilities: Probabilities,
+        features: Sequence[FeatureTable],
+        *,
+        distances: FeatureTable | None = None,
+        newest: bool = False,
+    ) -> Labelled:
+        """Label with a function of image ids, such as an ensemble of heads. `features` are the tables that it reads."""
+        reused = self._reusable(teacher, distances is not None, newest)
+        return reused or self.write(FunctionSource(teacher, probabilities, features), distances)
+
+    def features(self, backbone: Backbone, ids: Ids | None = None) -> FeatureTable:
+        """Return a backbone's features, after making those that `ids` lack: by default the images of every split."""
+        return ensure_features(
+            self.store,
+            backbone,
+            self.device,
+            self.precision,
+            self.ranks,
+            self.reporter,
+            ids,
+            batch_size=self.batch_size,
+            compile=self.compile,
+        )
+
+    def write(self, source: LabelSource, features: FeatureTable | None = None, snapshot: int | None = None) -> Labelled:
+        """Write a source's labels as a new iteration, or into an unfinished one of the same job, or into `extend`."""
+        store, ranks = self.store, self.ranks
+        images = Images(store, ranks.run_on_rank0(lambda: self._images().version))
+        store.catalog.refresh()
+        wanted = images.ids(TO_LABEL)
+        ids = source.available(wanted)
+        # Whether to compile depends on how much is left, and the precision on what `prepare` finds.
+        likely = self._iteration(images, source.teacher, features, snapshot)
+        source.prepare(images, ids, max(0, len(ids) - labels.count_written(store, likely)))
+        teacher = source.teacher
+
+        def begin() -> Iteration:
+            iteration = self._iteration(images, teacher, features, snapshot)
+            return iteration if ranks.alone else labels.claim(store, iteration, teacher.classes)
+
+        iteration = ranks.run_on_rank0(begin)
+        store.catalog.refresh()
+        distances = None
+        if features and iteration.distances:
+            distances = Distances(Images(store, iteration.images_version), features)
+            iteration = replace(iteration, usual_distance=distances.usual())
+        writer = LabelWriter(store, iteration, teacher.classes)
+        remaining = np.setdiff1d(ids, writer.done, assume_unique=True) if len(writer.done) else ids
+        done = len(ids) - len(remaining)
+        if done and not iteration.complete:
+            self.reporter.note(f"Resuming iteration {iteration.number} after {done:,} of {len(ids):,} images.")
+
+        def label(some: Ids) -> Batches:
+            with closing(source.label(some, iteration.top_k)) as batches:
+                for rows, failures in batches:
+                    yield replace(rows, distance=distances.of(rows.ids)) if distances else rows, failures
+
+        job = ImageJob("Labelling", store, label, writer, ranks, self.reporter)
+        failed = len(job.run(remaining, source.edges(remaining), done)) + len(wanted) - len(ids)
+        finished = ranks.run_on_rank0(writer.finish)
+        store.catalog.refresh()
+        return Labelled(finished, resumed=len(writer.done), failed=failed)
+
+    def _images(self) -> Images:
+        self.store.catalog.refresh()
+        images = Images(self.store)
+        require(images.has(TO_LABEL), NO_POOL)
+        return images
+
+    def _network(self, classifier: Classifier) -> NetworkSource:
+        predictor = Predictor(
+            classifier,
+            self.device,
+            self.precision,
+            self.reporter,
+            batch_size=self.batch_size,
+            compile=self.compile,
+            caches=self.caches,
+        )
+        return NetworkSource(predictor)
+
+    def _keep_crops(self, preprocessing: Preprocessing) -> None:
+        if self.keep_crops:
+            self.ranks.run_on_rank0(lambda: keep_crops(self._images(), preprocessing, self.device, self.reporter))
+
+    def _precise_enough(self, record: Features) -> bool:
+        return not self.exact or record.precision in ("", "fp32")
+
+    def _iteration(
+        self, images: Images, teacher: Teacher, features: FeatureTable | None, snapshot: int | None
+    ) -> Iteration:
+        """Return the record of the iteration to write into. A new one has no number yet."""
+        if self.extend:
+            return self.extend
+        planned = plan_iteration(
+            images,
+            teacher.classes,
+            teacher=teacher.name,
+            teacher_digest=teacher.digest,
+            teacher_parameters=teacher.parameters,
+            preprocessing=teacher.preprocessing,
+            precision=teacher.precision,
+            features=features.key if features else "",
+            distances=features is not None and bool(features.has(images.labeled()["id"].to_numpy()).any()),
+            top_k=min(self.top_k, len(teacher.classes)),
+            snapshot=snapshot,
+        )
+        last = next(reversed(self.store.catalog.all(Iteration)), None)
+        if last and not last.complete and all(getattr(last, name) == getattr(planned, name) for name in _SAME_JOB):
+            return last
+        return planned
+
+    def _reusable(self, teacher: Teacher, distances: bool, newest: bool) -> Labelled | None:
+        """Return a complete iteration that has what this teacher would write, if one may be reused."""
+        after = self.reuse_after
+        if after is None:
+            return None
+
+        def find() -> Labelled | None:
+            images = self._images()
+            needs_distances = distances and bool(images.class_counts())
+            top_k = min(self.top_k, len(teacher.classes))
+            complete = self.store.complete_iterations()
+            for each in reversed(complete[-1:] if newest else complete):
+                current = each.number > after or each.images_version == images.version
+                enough = each.top_k >= top_k and (each.distances or not needs_distances)
+                if each.teacher_digest == teacher.digest and current and enough:
+                    return Labelled(each, resumed=each.images, reused=True)
+            return None
+
+        found = self.ranks.run_on_rank0(find)
+        self.store.catalog.refresh()
+        return found
 
 
 class LabellingJob:
-    """One teacher's pass over the pool and val: a new iteration, an unfinished one of the same job, or `extended`."""
+    """One predictor's pass over the pool and val."""
 
     def __init__(
-        self,
-        store: Store,
-        predictor: Predictor,
-        ranks: Ranks,
-        reporter: Reporter,
-        *,
-        top_k: int = TOP_K,
-        extended: Iteration | None = None,
-        embeddings: bool = False,
-        snapshot: int | None = None,
+        self, store: Store, predictor: Predictor, ranks: Ranks, reporter: Reporter, *, snapshot: int | None = None
     ) -> None:
-        self._store, self._predictor, self._ranks, self._reporter = store, predictor, ranks, reporter
-        teacher = predictor.classifier
-
-        def begin() -> tuple[int, Iteration]:
-            store.catalog.refresh()
-            images = Images(store)
-            require(images.has(TO_LABEL), "The store has no pool to label. Add one with `nslabels add FOLDER`.")
-            planned = plan_iteration(
-                images,
-                teacher.classes,
-                teacher=teacher.name,
-                teacher_digest=teacher.digest,
-                teacher_parameters=models.count_parameters(teacher.network),
-                preprocessing=asdict(teacher.preprocessing),
-                precision=predictor.precision,
-                embeddings=embeddings,
-                distances=predictor.features and bool(images.class_counts()),
-                top_k=min(top_k, len(teacher.classes)),
-                snapshot=snapshot,
-            )
-            iteration = extended or _unfinished(store, planned) or planned
-            return images.table.version, iteration if ranks.alone else labels.claim(store, iteration, teacher.classes)
-
-        version, iteration = ranks.run_on_rank0(begin)
-        if not ranks.is_rank0:
-            store.catalog.refresh()
-        self._images, self._writer = Images(store, version), LabelWriter(store, iteration, teacher.classes)
-        ids, done = self._images.ids(TO_LABEL), self._writer.done
-        self._remaining = np.setdiff1d(ids, done, assume_unique=True) if len(done) else ids
-        self._total, self._done = len(ids), len(ids) - len(self._remaining)
-        self.resumed = len(done)
-        self.failed: list[Failure] = []
+        self._predictor = predictor
+        self._snapshot = snapshot
+        self._labeller = Labeller(
+            store=store, device=predictor.device, precision=predictor.precision, ranks=ranks, reporter=reporter
+        )
 
     def run(self, *, crops: bool = False) -> Iteration:
-        """With `crops`, first store each image at the teacher's size."""
-        writer, reporter, predictor = self._writer, self._reporter, self._predictor
-        if crops:
-            view = predictor.classifier.preprocessing
-            self._ranks.run_on_rank0(lambda: keep_crops(self._images, view, predictor.device, reporter))
-        if self._done and not writer.iteration.complete:
-            reporter.note(
-                f"Resuming iteration {writer.iteration.number} after {self._done:,} of {self._total:,} images."
-            )
-        embedder = None
+        labeller = replace(self._labeller, keep_crops=crops)
+        classifier = self._predictor.classifier
         if self._predictor.features:
-            embedder = Embedder(self._images, self._predictor, reporter, keep=writer.iteration.embeddings)
-            writer.iteration = replace(writer.iteration, usual_distance=embedder.usual_distance)
-        self._predictor.expect(len(self._remaining))
-        reporter.advance("Labelling", self._done, self._total)
-        with DeferredSignals() as stop:
-            for share, done_after in self._waves():
-                self._commit(self._ranks.all_gather(lambda: self._label(share, embedder, stop)), embedder)  # noqa: B023
-                self._done = done_after
-                if stop.asked and self._ranks.is_rank0:
-                    stop.obey()
-        reporter.advance("Labelling", self._total, self._total)
-        near_copies = sum(self._ranks.all_gather(lambda: embedder.near_copies)) if embedder else 0
-        iteration = self._ranks.run_on_rank0(lambda: self._finish(near_copies))
-        if not self._ranks.is_rank0:
-            self._store.catalog.refresh()
-        return iteration
-
-    def _waves(self) -> Iterator[tuple[Ids, int]]:
-        """This rank's ids for each commit, and how many images are done after it.
-
-        A wave is consecutive whole batches, cut in order of rank. So neither the batches nor the order of the rows
-        depends on the number of ranks.
-        """
-        ranks, ids, before = self._ranks, self._remaining, self._done
-        edges, start = self._predictor.edges(ids), 0
-        length = len(edges) if ranks.alone else _FIRST_WAVE * ranks.size
-        while start < len(edges) - 1:
-            began, wave = time.monotonic(), edges[start : start + length + 1]
-            mine = ranks.share(len(wave) - 1)
-            yield ids[wave[mine.start] : wave[mine.stop]], before + int(wave[-1])
-            start += length
-            seconds = max(ranks.all_gather(lambda: time.monotonic() - began))  # noqa: B023
-            growth = min(labels.COMMIT_SECONDS / seconds, _MAX_GROWTH, _MAX_IN_WAVE * ranks.size / np.ptp(wave))
-            length = max(ranks.size, int(length * growth))
-
-    def _label(self, ids: Ids, embedder: Embedder | None, stop: DeferredSignals) -> list[Failure]:
-        """Label `ids`, and return the failures that are not yet committed. A lone rank commits as it goes."""
-        writer, failed = self._writer, list[Failure]()
-        with closing(self._predictor.predict(ImageReader(self._images), ids, writer.iteration.top_k)) as predictions:
-            for prediction in predictions:
-                writer.add(embedder.take(prediction) if embedder else prediction.labels)
-                failed += prediction.failures
-                self._done += self._ranks.size * (len(prediction.labels.ids) + len(prediction.failures))
-                if self._ranks.alone and (writer.due or stop.asked or (embedder and embedder.due)):
-                    self._commit([failed], embedder)
-                    failed = []
-                    if stop.asked:
-                        stop.obey()
-                self._reporter.advance("Labelling", min(self._done, self._total - 1), self._total)
-        return failed
-
-    def _commit(self, failed: list[list[Failure]], embedder: Embedder | None) -> None:
-        writer, ranks = self._writer, self._ranks
-        self.failed += [failure for some in failed for failure in some]
-        if ranks.alone and writer.empty:
-            return
-        if embedder:
-            ranks.in_turn(lambda: embedder.commit(writer.claim()))
-        fragments = [fragment for written in ranks.all_gather(writer.write) for fragment in written]
-
-        def publish() -> None:
-            failures.update(self._store, self.failed)
-            writer.publish(fragments)
-
-        ranks.run_on_rank0(publish)
-
-    def _finish(self, near_copies: int) -> Iteration:
-        writer, remaining = self._writer, self._remaining
-        if writer.empty:
-            raise failures.lost(self.failed)
-        if writer.iteration.embeddings:
-            build_index(self._store, writer.iteration)
-        if near_copies:
-            self._reporter.note(
-                f"{near_copies:,} pool images are near-copies of val or test images, and are kept out of "
-                "training from now on. `images.near_copy_of` pairs them."
-            )
-
-        def tried(failure: Failure) -> bool:
-            at = np.searchsorted(remaining, -1 if failure.id is None else failure.id)
-            return bool(at < len(remaining) and remaining[at] == failure.id)
-
-        failures.update(self._store, self.failed, tried)
-        if self.failed:
-            self._reporter.note(failures.describe(self.failed))
-        return writer.finish()
-
-
-def _unfinished(store: Store, planned: Iteration) -> Iteration | None:
-    """The last iteration, if it is an unfinished run of the same job."""
-    last = next(reversed(store.catalog.all(Iteration)), None)
-    job = ("teacher_digest", "precision", "top_k", "embeddings", "distances", "removed")
-    return last if last and not last.complete and all(getattr(last, n) == getattr(planned, n) for n in job) else None
+            return labeller.with_model(classifier, own_features=True, snapshot=self._snapshot).iteration
+        labeller._keep_crops(classifier.preprocessing)
+        return labeller.write(NetworkSource(self._predictor), snapshot=self._snapshot).iteration

@@ -1,16 +1,19 @@
+"""What is measured in cached features: `distance`, foreign images and `similar`."""
+
+import shutil
 from pathlib import Path
 
-import lancedb
 import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image
+from test_embed import save_backbone
 
 import nslabels
-from helpers import add_tiny, encoded, make_folder, picture, rows, save_teacher, write
-from nslabels import NslabelsError, Progress
-from nslabels.store import embeddings, labels
+from helpers import CLASSES, add_tiny, encoded, make_folder, picture, rows, save_teacher, stop_at, write
+from nslabels import NslabelsError
+from nslabels.store import Store, features, labels
 
 CLAUSE = "distance <= (SELECT quantile_cont(distance, 0.95) FROM latest WHERE split = 'val')"
 
@@ -21,15 +24,15 @@ def timm_features(paths):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     batch, stage = torch.stack([transform(Image.open(path)) for path in paths]), []
     network.stages[1].register_forward_hook(lambda _, __, output: stage.append(output.mean((2, 3))))
-    return (torch.nn.functional.normalize(features).double().numpy() for features in (network(batch), stage[0]))
+    return (torch.nn.functional.normalize(each).double().numpy() for each in (network(batch), stage[0]))
 
 
 def test_distances_and_neighbours_equal_a_plain_calculation(taught):
     nslabels.infer(embeddings=True, precision="fp32")
     assert rows("SELECT max(tv) < 1e-2 FROM drift(1, 2)") == [(True,)]
     paths, splits = zip(*rows("SELECT path, split FROM images ORDER BY id"), strict=True)
-    features, middle = timm_features(paths)
-    apart = 1 - features @ features.T
+    final, middle = timm_features(paths)
+    apart = 1 - final @ final.T
     ids, distances = zip(*rows("SELECT id, distance FROM latest"), strict=True)
     labeled = middle[np.array(splits) == "labeled"]
     covariance, gaps = np.cov(labeled.T, bias=True), middle[list(ids), None] - labeled
@@ -67,56 +70,77 @@ def test_foreign_images_can_be_seen_and_one_clause_removes_most(taught):
         "SELECT count_if(contains(path, '/foreign/')), count_if(NOT contains(path, '/foreign/')) FROM manifest"
     )
     assert foreign < 8 and true > 75
-    assert CLAUSE in (Path(__file__).parents[1] / "docs/views.md").read_text()
+    assert CLAUSE in (Path(__file__).parents[1] / "docs/features.md").read_text()
 
 
-def test_near_copies_of_held_out_images_stay_out_of_training(taught):
-    nslabels.add(make_folder("test", {"red": 2}, seed=5), as_="test")
-    write("pool/resized.png", Image.open("val/red/03.png").resize((50, 50), Image.Resampling.BICUBIC))
-    write("pool/jpeg.jpg", encoded(Image.open("test/red/01.png"), "JPEG", quality=90))
-    nslabels.infer("pool")
-    assert nslabels.query().images == 92
-    assert "2 pool images are near-copies" in nslabels.infer(embeddings=True).notes[0]
-    assert rows(
-        "SELECT parse_filename(a.path), b.split, parse_filename(b.path) FROM images a "
-        "JOIN images b ON a.near_copy_of = b.id WHERE a.excluded = 'near-copy' ORDER BY 1"
-    ) == [("jpeg.jpg", "test", "01.png"), ("resized.png", "val", "03.png")]
-    with pytest.raises(NslabelsError, match="2 of the manifest's images"):
-        nslabels.train("manifest.lance")
-    nslabels.infer()
-    assert nslabels.query().images == 90
+def test_three_labels_a_class_and_no_val_are_enough_to_leave_out_foreign_images(taught):
+    shutil.copytree("nslabels.db/models/teacher", "outside")
+    shutil.rmtree("nslabels.db")
+    nslabels.add(make_folder("few", dict.fromkeys(CLASSES, 3)), as_="labeled")
+    nslabels.infer("pool", teacher="outside", embeddings=True)
+    assert nslabels.query(in_domain=True).images == 90
+    for number in range(39):
+        write(f"static/{number}.png", Image.fromarray(np.random.default_rng(number).integers(0, 256, (32, 32), "u1")))
+    nslabels.infer("static", teacher="outside", embeddings=True)
+    nslabels.query(in_domain=True)
+    ((foreign, all_kept),) = rows("SELECT count_if(contains(path, '/static/')), count(*) FROM manifest")
+    assert foreign == 0 and all_kept > 75
 
 
-def test_a_resumed_and_extended_iteration_embeds_each_image_once(taught, monkeypatch):
-    def interrupt(event):
-        if isinstance(event, Progress) and event.task == "Labelling" and event.done >= 50:
-            raise KeyboardInterrupt
-
+def test_a_resumed_and_extended_iteration_measures_from_the_same_labelled_images(taught, monkeypatch):
     monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
-        nslabels.infer(embeddings=True, batch_size=16, progress=interrupt)
-    assert nslabels.infer(embeddings=True).resumed
-    nslabels.infer(make_folder("more", {"red": 2}, seed=9), extend=True)
-    ids = lancedb.connect("nslabels.db").open_table("embeddings_2").to_arrow()["id"].to_pylist()
-    assert sorted(ids) == list(range(140))
-    assert rows("SELECT count(distance) FROM latest") == [(122,)]
+        nslabels.infer(embeddings=True, batch_size=16, progress=stop_at(50, "Embedding"))
+    nslabels.infer(embeddings=True)
+    nslabels.add(make_folder("few", {"red": 5}, seed=8), as_="labeled")
+    write("more/twin.bmp", encoded(Image.open("pool/red/00.png"), "BMP"))
+    nslabels.infer("more", extend=True)
+    assert features.tables_of(Store.open())[0].ids.tolist() == list(range(144))
+    first, twin = rows("SELECT distance FROM latest WHERE path LIKE '%pool/red/00.png' OR path LIKE '%twin.bmp'")
+    assert first == pytest.approx(twin, rel=0.05)
 
 
 def test_a_larger_table_is_searched_through_its_index(monkeypatch):
     add_tiny(np.random.default_rng(0).choice(2**24, 600, replace=False))
     teacher = save_teacher("teacher", ["x", "y"], input_size=(3, 8, 8))
     nslabels.infer(teacher=teacher, embeddings=True)
-    monkeypatch.setattr(embeddings, "INDEXED_FROM", 500)
+    exact = set(nslabels.similar(7).images["id"].to_pylist())
+    monkeypatch.setattr(features, "INDEXED_FROM", 500)
     nslabels.infer(teacher=teacher, embeddings=True)
-    assert [len(lancedb.connect("nslabels.db").open_table(f"embeddings_{n}").list_indices()) for n in (1, 2)] == [0, 1]
-    exact, indexed = (set(nslabels.similar(7, iteration=number).images["id"].to_pylist()) for number in (1, 2))
-    assert len(exact & indexed) >= 18
+    assert features.tables_of(Store.open())[0].table.has_index
+    assert len(exact & set(nslabels.similar(7).images["id"].to_pylist())) >= 18
+    assert nslabels.verify().ok
+
+
+def test_similar_needs_no_teacher_and_embeds_what_is_new():
+    nslabels.add(make_folder("pool", dict.fromkeys(CLASSES, 3)))
+    found = nslabels.similar("pool/red/00.png", model=save_backbone(), limit=2, out="near.png").images
+    assert all("/red/" in path for path in found["path"].to_pylist()) and found["label"].null_count == 2
+    nslabels.add(write("more/twin.bmp", encoded(Image.open("pool/red/00.png"), "BMP")).parent)
+    assert nslabels.similar("pool/red/00.png", limit=1).images["path"][0].as_py().endswith("twin.bmp")
+
+
+def test_an_older_stores_embeddings_still_serve_similar():
+    shutil.unpack_archive(Path(__file__).parent / "stores/format-2.zip")
+    shutil.copy("pool/blue/01.png", "outside.png")
+    inside, outside = (nslabels.similar(image, limit=3).images for image in ("pool/blue/01.png", "outside.png"))
+    assert outside["path"][0].as_py().endswith("pool/blue/01.png")
+    assert outside["id"][1:].to_pylist() == inside["id"][:2].to_pylist()
+    assert not features.tables_of(Store.open())
 
 
 def test_without_embeddings_each_use_says_how_to_get_them(taught):
-    for use in (lambda: nslabels.similar(60), lambda: nslabels.query(CLAUSE), lambda: nslabels.show(order="distance")):
+    uses = [
+        lambda: nslabels.similar(60, iteration=1),
+        lambda: nslabels.similar(60, model="hf-hub:nobody/nothing"),
+        lambda: nslabels.query(CLAUSE),
+        lambda: nslabels.show(order="distance"),
+    ]
+    for use in uses:
         with pytest.raises(NslabelsError, match="infer --embeddings"):
             use()
     nslabels.infer(embeddings=True)
     with pytest.raises(NslabelsError, match="neither a file nor an image"):
         nslabels.similar("nowhere.png")
+    with pytest.raises(NslabelsError, match=r"Can't use .*notes\.png: not an image"):
+        nslabels.similar(write("notes.png", b"words"))

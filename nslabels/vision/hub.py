@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub, and why a download failed."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,15 @@ class Repository:
             raise NslabelsError(f"The {name} of {self.name} is not valid JSON: {first_line(error)}") from None
         require(isinstance(content, dict), f"The {name} of {self.name} is not a JSON object.")
         return content
+
+    def licence(self) -> str | None:
+        """Return the licence that the model card's header names, if any."""
+        if not self.has("README.md"):
+            return None
+        found = re.match(
+            r"\s*---.*?^license: *['\"]?([\w.-]+)", self.file("README.md").read_text("utf-8", "replace"), re.S | re.M
+        )
+        return found[1] if found else None
 
     def _fetch(self, name: str) -> Path:
         if self.local:

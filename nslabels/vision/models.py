@@ -5,14 +5,13 @@ import json
 import pickle
 import re
 import tempfile
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import timm
-import timm.data
 import torch
 import xxhash
 from safetensors import SafetensorError
@@ -21,13 +20,14 @@ from torch import nn
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, first_line, listing, require
-from nslabels.io.cells import class_name
-from nslabels.limits import check_classes
 from nslabels.store import Store, lineage
 from nslabels.store.model_files import FILES, fetch, fetch_folder
 from nslabels.store.records import Model
-from nslabels.vision import open_clip_models
+from nslabels.vision import open_clip_models, timm_checkpoints, transformers_models
+from nslabels.vision.class_names import imagenet_names as imagenet_names
+from nslabels.vision.class_names import in_store, saved_names
 from nslabels.vision.hub import Checkpoint, Repository, download_error
+from nslabels.vision.merged_head import is_merged, merge_outputs
 from nslabels.vision.open_clip_models import OpenClipModel
 from nslabels.vision.preprocessing import Preprocessing
 
@@ -44,6 +44,7 @@ class ModelSpec:
     record: Model | None = None
     checkpoint: Checkpoint | None = field(default=None, compare=False)  # if timm can't load the weights by name
     open_clip: OpenClipModel | None = field(default=None, compare=False)  # if it is such a model's image tower
+    store: Store | None = field(default=None, compare=False)  # whose names for the classes apply
 
     @property
     def from_timm(self) -> bool:
@@ -66,7 +67,7 @@ class Classifier:
     network: nn.Module
     classes: list[str]
     preprocessing: Preprocessing
-    columns: list[int] | None = None  # the outputs that `classes` name, if not all
+    columns: None = None
 
     @cached_property
     def digest(self) -> str:
@@ -77,9 +78,33 @@ class Classifier:
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
+    def with_classes(self, names: Sequence[str | None]) -> "Classifier":
+        """Return the same model, with the same digest, under these names for its classes.
+
+        Classes that get the same name are merged, by adding their probabilities. Those that get None are left out.
+        """
+        outputs: dict[str, list[int]] = {}
+        for index, name in enumerate(names):
+            if name is not None:
+                outputs.setdefault(name, []).append(index)
+        require(len(outputs) > 1, f"{self.name} has fewer than two classes left. Train a new model.")
+        network = self.network if len(outputs) == len(names) else merge_outputs(self.network, list(outputs.values()))
+        renamed = replace(self, network=network, classes=list(outputs))
+        vars(renamed)["digest"] = self.digest
+        return renamed
+
 
 def resolve(store: Store, name: str) -> ModelSpec:
     """Return the model that a name stands for. A name in the store comes first, then a path, then timm's names."""
+    try:
+        return replace(_find(store, name), store=store)
+    except NslabelsError:
+        raise
+    except Exception as error:  # each library has its own ways to refuse a damaged file
+        raise _load_error(name, error) from error
+
+
+def _find(store: Store, name: str) -> ModelSpec:
     if record := store.catalog.find(Model, name):
         return ModelSpec(name, f"local-dir:{fetch(store, record)}", True, record)
     if fs.is_remote(name):
@@ -89,6 +114,8 @@ def resolve(store: Store, name: str) -> ModelSpec:
     path = Path(fs.resolve(name.removeprefix("local-dir:")))
     if any((path / config).is_file() for config in (open_clip_models.CONFIG, "config.json")):
         return _from_repository(Repository(str(path), local=True))
+    if path.is_file():
+        return _from_checkpoint(str(path), timm_checkpoints.read(path))
     architecture, _, tag = name.partition(".")
     if timm.is_model(architecture):
         tagged = timm.list_pretrained(f"{architecture}.*")
@@ -102,7 +129,7 @@ def resolve(store: Store, name: str) -> ModelSpec:
     hint = f"Did you mean {listing(close)}? " if close else ""
     raise NslabelsError(
         f"Unknown model {name}. {hint}A model is a name in the store, a timm name, hf-hub:owner/repo, "
-        "or a folder that timm, transformers or open_clip saved."
+        "a folder that timm, transformers or open_clip saved, or a checkpoint from timm's train.py."
     )
 
 
@@ -118,9 +145,16 @@ def _from_repository(repository: Repository) -> ModelSpec:
             if _is_timm_repository(repository):  # timm's own conversion of a tower that is not supported here
                 return timm_spec
             raise
-        return ModelSpec(name, tower.architecture, True, checkpoint=tower, open_clip=model)
-    repository.file("config.json")
-    return timm_spec
+        return replace(_from_checkpoint(name, tower), open_clip=model)
+    config = repository.read_json("config.json")
+    if "architecture" in config:
+        return timm_spec
+    require("model_type" in config, f"The config.json of {name} is neither timm's nor that of a transformers model.")
+    return _from_checkpoint(name, transformers_models.read(repository))
+
+
+def _from_checkpoint(name: str, checkpoint: Checkpoint) -> ModelSpec:
+    return ModelSpec(name, checkpoint.architecture, True, checkpoint=checkpoint)
 
 
 def _is_timm_repository(repository: Repository) -> bool:
@@ -152,7 +186,7 @@ def _create(spec: ModelSpec, options: dict[str, Any]) -> nn.Module:
 
 
 def _load_error(name: str, error: Exception) -> NslabelsError:
-    if isinstance(error.__cause__, pickle.UnpicklingError):
+    if isinstance(error.__cause__ or error, pickle.UnpicklingError):
         return NslabelsError(
             f"The checkpoint of {name} holds more than weights, and loading it could run code. "
             "Save its state dict as model.safetensors."
@@ -178,13 +212,23 @@ def load(store: Store, name: str | None) -> Classifier:
             + f" it with `nslabels train --model {name}`."
         )
     network = create(spec).eval()
-    classes = class_names(network, spec)
-    if classes is None:
+    names = saved_names(network, spec.name, listed_by_timm=spec.from_timm)
+    if names is None:
         raise NslabelsError(
             f"{name} has no trained head with named classes. Train one with `nslabels train --model {name}`; "
-            "or, if it has a head, list the classes in order as `label_names` in its config.json."
+            f"or, if it has a head, list the classes in order {_where_classes_go(spec)}."
         )
-    return Classifier(name=spec.name, network=network, classes=classes, preprocessing=Preprocessing.of(network))
+    saved = Classifier(name=spec.name, network=network, classes=names, preprocessing=Preprocessing.of(network))
+    current = [store.class_changes.current(each) for each in in_store(names, store)]
+    return saved if current == names else saved.with_classes(current)
+
+
+def _where_classes_go(spec: ModelSpec) -> str:
+    if spec.timm_name == transformers_models.ARCHITECTURE:
+        return "as `id2label` in its config.json"
+    if Path(spec.name).is_file():
+        return f"in a file {timm_checkpoints.CLASSES_FILE} beside it, one to a line"
+    return "as `label_names` in its config.json"
 
 
 def model_files(classifier: Classifier) -> dict[str, bytes]:
@@ -193,6 +237,10 @@ def model_files(classifier: Classifier) -> dict[str, bytes]:
     They are in timm's format. timm records the arguments that it built the network with, such as `img_size`, `depth`
     and `global_pool`, as `model_args`, so `timm.create_model("local-dir:FOLDER", pretrained=True)` rebuilds it.
     """
+    require(
+        not is_merged(classifier.network),
+        f"Classes of {classifier.name} have been merged or dropped, which timm's format can't hold. Train a new model.",
+    )
     with tempfile.TemporaryDirectory(prefix="nslabels-") as folder:
         try:
             save_for_hf(
@@ -217,36 +265,11 @@ def records_of(store: Store, classifiers: list[Classifier]) -> list[Model]:
 
 
 def class_names(network: Any, spec: ModelSpec) -> list[str] | None:
-    """Return the distinct, readable names of a trained head's classes; None if they are not known."""
-    config, count = network.pretrained_cfg, network.num_classes
-    if not spec.pretrained or count < 2:
-        return None
-    check_classes(count, spec.name)
-    if names := config.get("label_names"):
-        ordered = [names.get(str(index)) for index in range(len(names))] if isinstance(names, dict) else names
-        require(
-            len(ordered) == count and None not in ordered,
-            f"{spec.name} has {count} outputs, but its label_names do not name each once. Mend its config.json.",
-        )
-        return _distinct([class_name(str(name)) for name in ordered], range(count))
-    # timm knows ImageNet's classes by their count alone, so ask too that the weights' tag says ImageNet.
-    subset = timm.data.infer_imagenet_subset(network)
-    if subset is None or not (spec.from_timm or "in" in (config.get("tag") or "")):
-        return None
-    return list(imagenet_names(subset).values())
-
-
-@cache
-def imagenet_names(subset: str = "imagenet-1k") -> dict[str, str]:
-    """Return each WordNet id's class name, in the order of a model's outputs."""
-    info = timm.data.ImageNetInfo(subset)
-    names = _distinct([text.partition(",")[0] for text in info.label_descriptions()], info.label_names())
-    return dict(zip(info.label_names(), names, strict=True))
-
-
-def _distinct(names: list[str], codes: Any) -> list[str]:
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({code})" for name, code in zip(names, codes, strict=True)]
+    """Return the store's name for each output of a network that `create` made, or None if they are not known."""
+    names = saved_names(network, spec.name, listed_by_timm=spec.from_timm) if spec.pretrained else None
+    if names is None or spec.store is None:
+        return names
+    return spec.store.class_changes.renamed(in_store(names, spec.store))
 
 
 def channels(network: Any) -> int:

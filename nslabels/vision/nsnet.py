@@ -30,7 +30,7 @@ class _Stage(nn.Module):
 
 
 class SmallNet(nn.Module):
-    """Ten convolutions: a stem of `width` channels, then three stages that each halve the size and double the width."""
+    """This has a stem of `width` channels, then three stages that each halve the size and double the width."""
 
     def __init__(
         self,
@@ -42,13 +42,14 @@ class SmallNet(nn.Module):
         drop_path_rate: float = 0.0,
     ) -> None:
         super().__init__()
-        self.num_classes, self.in_chans = num_classes, in_chans
+        self.num_classes = num_classes
+        self.in_chans = in_chans
         self.num_features = self.head_hidden_size = 8 * width
         self.stem = _conv(in_chans, width)
         self.stages = nn.Sequential(
-            *(_Stage(width << i, width << i + 1, drop_path_rate * (i + 1) / 3) for i in range(3))
+            *(_Stage(width * 2**i, width * 2 ** (i + 1), drop_path_rate * (i + 1) / 3) for i in range(3))
         )
-        self.feature_info = [{"num_chs": width << i, "reduction": 1 << i} for i in range(4)]
+        self.feature_info = [{"num_chs": width * 2**i, "reduction": 2**i} for i in range(4)]
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate)
 
     def get_classifier(self) -> nn.Module:

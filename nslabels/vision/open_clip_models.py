@@ -69,6 +69,7 @@ class OpenClipModel:
             "num_classes": 0,
             "first_conv": defaults.first_conv,
             "classifier": defaults.classifier,
+            "license": self.repository.licence(),
         }
         return Checkpoint(
             architecture=architecture,

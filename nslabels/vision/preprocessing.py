@@ -1,4 +1,4 @@
-"""A model's view of an image: timm's evaluation geometry, to the pixel, and its normalisation."""
+"""How a model sees an image: timm's evaluation geometry, to the pixel, and its normalisation."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,9 @@ from torch.nn import functional
 
 from nslabels.errors import require
 
+# A `crop_mode` of our own: timm's `center`, but an odd margin is rounded down, as transformers does it. timm reads
+# it as `center`, which is at most one pixel away.
+CENTER_FLOOR = "center_floor"
 _LONGEST_RESIZE = 16  # times the crop
 
 
@@ -28,8 +31,10 @@ class Preprocessing:
 
     @classmethod
     def of(cls, network: nn.Module) -> "Preprocessing":
+        """Return a timm network's own preprocessing, at the size and with the channels that it was built for."""
         config = timm.data.resolve_input_data_config(network)
-        channels, interpolation = config["input_size"][0], config["interpolation"]
+        channels = config["input_size"][0]
+        interpolation = config["interpolation"]
         require(channels in (1, 3), f"The model takes {channels} channels; only RGB and grey models are supported.")
         require(
             interpolation in ("bilinear", "bicubic"),
@@ -50,12 +55,12 @@ class Preprocessing:
 
     @property
     def geometry(self) -> tuple[object, ...]:
-        """All that `crop` depends on."""
+        """Return all that `crop` depends on."""
         border = self.mean if self.crop_mode == "border" else None
         return self.size, self.interpolation, float(self.crop_pct), self.crop_mode, border
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
-        """The size that a whole image is scaled to before the centre crop. The rounding is timm's, and it matters."""
+        """Return the size that a whole image is scaled to before the centre crop, with timm's rounding."""
         rows, columns = (math.floor(side / self.crop_pct) for side in self.size)
         if self.crop_mode == "squash":
             return rows, columns
@@ -66,11 +71,14 @@ class Preprocessing:
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
     def corner(self, resized: tuple[int, int]) -> tuple[int, int]:
-        """Where the crop starts in the resized image."""
-        return max(0, round((resized[0] - self.size[0]) / 2)), max(0, round((resized[1] - self.size[1]) / 2))
+        """Return where the crop starts in the resized image."""
+        rounding = math.floor if self.crop_mode == CENTER_FLOOR else round
+        top = rounding((resized[0] - self.size[0]) / 2)
+        left = rounding((resized[1] - self.size[1]) / 2)
+        return max(0, top), max(0, left)
 
     def covers(self, height: int, width: int) -> bool:
-        """Whether such an image's crop is a plain part of it, once resized: it is not padded, nor a sliver."""
+        """Return whether such an image's crop is a plain part of it, once resized: not padded, nor a sliver."""
         rows, columns = self.resized(height, width)
         return self.size[0] <= rows <= _LONGEST_RESIZE * self.size[0] and (
             self.size[1] <= columns <= _LONGEST_RESIZE * self.size[1]
@@ -96,7 +104,7 @@ class Preprocessing:
         return images if images.shape[2:] == self.size else self._padded(images)
 
     def crop_one(self, image: Image.Image) -> torch.Tensor:
-        """`crop` for one decoded RGB image: uint8 (3, *size)."""
+        """Return the crop of one decoded RGB image, as uint8 (3, *size)."""
         return self.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])[0]
 
     def _padded(self, images: torch.Tensor) -> torch.Tensor:
@@ -104,7 +112,8 @@ class Preprocessing:
         fill = images.new_tensor([round(255 * value) for value in colour]).view(1, -1, 1, 1)
         canvas = fill.expand(len(images), 3, *self.size).clone()
         height, width = images.shape[2:]
-        top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
+        top = (self.size[0] - height) // 2
+        left = (self.size[1] - width) // 2
         canvas[:, :, top : top + height, left : left + width] = images
         return canvas
 
@@ -118,12 +127,12 @@ def warp(x: torch.Tensor, matrices: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def luma(rgb: torch.Tensor) -> torch.Tensor:
-    """(n, 3, h, w) to grey (n, 1, h, w), by Pillow's weights."""
+    """Turn (n, 3, h, w) to grey (n, 1, h, w), by Pillow's weights."""
     return 0.299 * rgb[:, :1] + 0.587 * rgb[:, 1:2] + 0.114 * rgb[:, 2:]
 
 
 class Normalize(nn.Module):
-    """From RGB on the 0 to 255 scale to what the model expects."""
+    """This turns RGB on the 0 to 255 scale into what the model expects."""
 
     mean: torch.Tensor
     scale: torch.Tensor

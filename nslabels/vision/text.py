@@ -21,6 +21,7 @@ from nslabels.errors import NslabelsError, listing, require
 from nslabels.progress import Reporter
 from nslabels.store import Store
 from nslabels.vision import models
+from nslabels.vision.class_names import imagenet_names
 from nslabels.vision.hub import Repository
 from nslabels.vision.open_clip_models import OpenClipModel
 
@@ -43,7 +44,7 @@ _WORDNET_ID = re.compile(r"n\d{8}")
 def readable(name: str) -> str:
     """Return a class name as plain lower-case words: `AnnualCrop` is "annual crop"."""
     if _WORDNET_ID.fullmatch(name):
-        name = models.imagenet_names().get(name, name)
+        name = imagenet_names().get(name, name)
     name = re.sub(r"^n\d{8}[-_ ]| \(n\d{8}\)$", "", name)
     name = re.sub(r"^\d+[._]\s*(?=[^\W\d_])", "", name)  # a serial number, as in 001.Black_footed_Albatross
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)

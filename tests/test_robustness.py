@@ -205,7 +205,7 @@ def test_imagenet_a_keeps_only_its_own_classes_logits():
     assert right.sum() > (say(images) == names[among * 4]).sum()
     result = nslabels.eval("imagenet", data="imagenet-a", attack=True, eps=0)
     assert result.models[0].accuracy == result.models[0].pgd == pytest.approx(right.mean())
-    assert "among the folder's 3 of its 1,000 classes" in result.notes[0] and not Path("nslabels.db").exists()
+    assert "among the data's 3 of its 1,000 classes" in result.notes[0] and not Path("nslabels.db").exists()
 
 
 def test_a_folder_leaves_out_what_the_model_trained_on(taught):

@@ -6,16 +6,24 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from nslabels.cli.output import MAX_CLASSES, Commands, describe_comparison, print_table
+from nslabels.cli.output import MAX_CLASSES, Commands, describe_comparison, percentages, print_table
 from nslabels.inspection.robustness import grids
 
 if TYPE_CHECKING:
     from nslabels.trainer.run import Outcome
     from nslabels.vision.eval import Evaluation
+    from nslabels.vision.scoring import Score
+
+_MAX_MATRIX = 12  # classes
+_WORST = 10
 
 
 def eval(result: Evaluation) -> Commands:
-    print_scores(result)
+    if not result.ok:
+        return []
+    for score in result.models:
+        _print_classes(score)
+    _print_summary(result)
     for grid in grids(result.robustness) if result.robustness is not None else []:
         print(f"\n{grid.title}")
         columns = zip(*([name, *cells] for name, cells in grid.rows), strict=True)
@@ -25,11 +33,43 @@ def eval(result: Evaluation) -> Commands:
 
 
 def print_scores(result: Evaluation | Outcome) -> None:
+    """Print the models side by side: each class's recall, then their accuracies and comparisons."""
     first = result.models[0].classes
     if len(first) <= MAX_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
         recalls = [score.classes["recall"] for score in result.models]
         names = [f"recall of {score.name}" for score in result.models]
         print_table(pa.table([first["label"], first["n"], *recalls], names=["label", "n", *names]))
+    _print_summary(result)
+
+
+def _print_classes(score: Score) -> None:
+    """Print precision, recall and F1 by class, and the confusion matrix. With many classes, print the worst of each."""
+    rows = [row for row in score.classes.to_pylist() if row["f1"] is not None]
+    columns = ["label", "n", "precision", "recall", "f1"]
+    if len(rows) <= MAX_CLASSES:
+        print(f"{score.name}, by class")
+    else:
+        print(f"{score.name}: the {_WORST} classes with the lowest F1 (--json has them all)")
+        rows = sorted((row for row in rows if row["n"]), key=lambda row: row["f1"])[:_WORST]
+    print_table(percentages(pa.Table.from_pylist(rows, score.classes.schema).select(columns), *columns[2:]))
+
+    cells = score.confusion.to_pylist()
+    names = [row["label"] for row in score.classes.to_pylist() if row["f1"] is not None]
+    if len(names) <= _MAX_MATRIX:
+        # Columns go by number, since names would make the matrix too wide for a terminal.
+        counts = {(cell["true_label"], cell["label"]): cell["n"] for cell in cells}
+        matrix = {"true class": [f"{number:>2} {name}" for number, name in enumerate(names, 1)]}
+        for number, predicted in enumerate(names, 1):
+            matrix[str(number)] = [counts.get((true, predicted), 0) for true in names]
+        print("\nConfusion matrix, with a column for each predicted class")
+        print_table(pa.table(matrix))
+    elif mistakes := [cell for cell in cells if cell["true_label"] != cell["label"]]:
+        print("\nThe commonest mistakes")
+        print_table(pa.Table.from_pylist(sorted(mistakes, key=lambda cell: -cell["n"])[:_WORST]))
+    print(f"Balanced accuracy {score.balanced_accuracy:.1%}; macro F1 {score.macro_f1:.1%}\n")
+
+
+def _print_summary(result: Evaluation | Outcome) -> None:
     for score in result.models:
         low, high = score.interval
         calibration = "" if score.calibration_error is None else f"; calibration error {score.calibration_error:.1%}"

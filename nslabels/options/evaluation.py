@@ -5,17 +5,23 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from nslabels.errors import require
-from nslabels.options.base import Location, Option
+from nslabels.options.base import Location, Option, as_tuple
 from nslabels.options.shared import BatchSize, DeviceOptions
 
+OTHER_DATA = "Images outside the store"
 ROBUSTNESS = "Robustness"
+DEFAULT_EPS = 2.0
 
 
 @dataclass(frozen=True)
 class EvalOptions(DeviceOptions):
     """Measure accuracy and robustness on held-out images. Later models are compared with the first, image by image."""
 
-    examples = ("nslabels eval teacher-1 student-1 --split test", "nslabels eval --corruptions --attack")
+    examples = (
+        "nslabels eval teacher-1 student-1 --split test",
+        "nslabels eval --data labels.csv",
+        "nslabels eval --corruptions --attack",
+    )
 
     models: Annotated[
         Sequence[str], Option("Names, as for `infer --teacher`. Default: the newest promoted model.")
@@ -25,14 +31,31 @@ class EvalOptions(DeviceOptions):
     data: Annotated[
         Location | None,
         Option(
-            "A folder to use instead: class folders such as ImageNet-A's, where only those classes can be predicted; "
+            "Labelled images to use instead, which are not added to the store: a folder, list or archive as for `add`; "
             "or ImageNet-C, CIFAR-10-C or ImageNet-P as published.",
-            metavar="DIR",
+            OTHER_DATA,
+            metavar="SOURCE",
         ),
     ] = None
     classes: Annotated[
         Location | None,
-        Option("A file of class names for the numbers in a labels.npy. Default: CIFAR-10's.", metavar="FILE"),
+        Option(
+            "A file of class names, for labels that are numbers from 0. For a labels.npy the default is CIFAR-10's.",
+            OTHER_DATA,
+            metavar="FILE",
+        ),
+    ] = None
+    image_column: Annotated[str | None, Option("A list's column of paths, as for `add`.", OTHER_DATA)] = None
+    label_column: Annotated[str | None, Option("A list's column of labels, as for `add`.", OTHER_DATA)] = None
+    root: Annotated[
+        Location | None, Option("The folder that a list's relative paths start from.", OTHER_DATA, metavar="DIR")
+    ] = None
+    restrict_classes: Annotated[
+        bool | None,
+        Option(
+            "Let a model choose only among the data's classes, as on ImageNet-A. Default: only for ImageNet models.",
+            OTHER_DATA,
+        ),
     ] = None
     corruptions: Annotated[
         bool, Option("Measure the error under ImageNet-C's 15 corruptions at 5 severities, and mCE.", ROBUSTNESS)
@@ -67,5 +90,13 @@ class EvalOptions(DeviceOptions):
     seed: Annotated[int, Option("Fixes that sample and the noise.", ROBUSTNESS, min=0)] = 0
     batch_size: BatchSize = None
 
+    @property
+    def strengths(self) -> list[float]:
+        """Return the attack's strengths. There are none if no attack is asked for."""
+        return list(dict.fromkeys(as_tuple(self.eps))) or ([DEFAULT_EPS] if self.attack else [])
+
     def check(self) -> None:
-        require(self.data is not None or self.classes is None, "--classes goes with --data.")
+        for name in ("classes", "image_column", "label_column", "root", "restrict_classes"):
+            require(
+                self.data is not None or getattr(self, name) is None, f"--{name.replace('_', '-')} goes with --data."
+            )

@@ -66,12 +66,15 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         record = manifests.identify(opened, manifest)
         rows = usable_rows(opened, record, ["id", "repeats", "weight"], Reporter())
         targets = Targets(opened, record, hard=hard, temperature=temperature, smoothing=smoothing)
-        images, iteration = Images(opened), opened.iteration(record.iteration)
+        images = Images(opened)
+        iteration = opened.iteration(record.iteration)
         files = ImageReader(images)
-        self.classes, self.transform = targets.classes, transform
-        self._rule, self._whites = targets.rule, files.whites
+        self.classes = targets.classes
+        self.transform = transform
+        self._rule = targets.rule
+        self._whites = files.whites
         size = img_size or iteration.img_size or 224
-        self._view = Preprocessing(
+        self._preprocessing = Preprocessing(
             input_size=(3, size, size), interpolation="bicubic", mean=(0,), std=(1,), crop_pct=1, crop_mode="center"
         )
 
@@ -81,7 +84,7 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         self._file: Any = None
         keeps_bytes = images.table.count_rows("blobs IS NOT NULL") > 0
         block = max(1, min(_BLOCK_ROWS[keeps_bytes], _BLOCK_VALUES // iteration.top_k))
-        self._block_ends = self._spill(rows, block, files, targets)
+        self._block_ends = self._write_rows(rows, block, files, targets)
 
     def __len__(self) -> int:
         return int(self._block_ends[-1])
@@ -108,14 +111,16 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
             raise failures.lost([Failure(file.path, str(error))]) from None
         if self.transform:
             return self.transform(image)
-        return self._view.crop_one(image)
+        return self._preprocessing.crop_one(image)
 
-    def _spill(self, rows: pa.Table, block: int, files: ImageReader, targets: Targets) -> np.ndarray:
+    def _write_rows(self, rows: pa.Table, block: int, files: ImageReader, targets: Targets) -> np.ndarray:
         """Write the file, and return how many items there are up to the end of each block."""
-        ends, writer = [0], None
+        ends = [0]
+        writer = None
         for some in rows.to_batches(block):
             ids = some["id"].to_numpy()
-            located, labels = files.locate(ids), targets.labels(ids)
+            located = files.locate(ids)
+            labels = targets.labels(ids)
             end = ends[-1] + some["repeats"].to_numpy().cumsum()
             columns = [*located.columns, *labels.columns, some["weight"], end]
             table = pa.table(columns, names=[*located.column_names, *labels.column_names, "weight", "end"])

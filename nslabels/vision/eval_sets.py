@@ -1,102 +1,111 @@
-"""Matching models with the images that they are to be scored on: by class name, and without what they learnt from."""
+"""The labelled images that models are scored on: a split or files outside the store, less what was trained on."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from nslabels.errors import listing, require
 from nslabels.io.decode import content_hash
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
-from nslabels.selection.leaks import contents_trained_on
+from nslabels.selection.leaks import contents_trained_on, held_out_trained_on
+from nslabels.sources.detect import open_source
+from nslabels.sources.entries import Entry, ReadOptions
 from nslabels.store import Store
+from nslabels.store.failures import Failure
 from nslabels.store.images import Images
-from nslabels.store.reader import File, PathReader
-from nslabels.store.records import Model
-from nslabels.vision.models import Classifier, imagenet_names, records_of
-from nslabels.vision.robustness.published import CIFAR_CLASSES, Folder, Stressed
-from nslabels.vision.scoring import EvalSet, from_split
+from nslabels.store.reader import File, ImageReader, Reader, fetch
+from nslabels.store.records import Model, Root
+from nslabels.store.tables import Ids
 
 
-def choose(
-    store: Store, split: Split, name: str, folder: Folder | None, classifiers: list[Classifier], reporter: Reporter
-) -> tuple[EvalSet, list[Classifier]]:
-    """The exam on `folder` or else on the split, and the classifiers as they sit it."""
-    records = records_of(store, classifiers)
-    if folder:
-        exam = _folder_exam(store, name, folder, records, reporter)
-        classifiers = [for_folder(each, sorted(set(folder.classes)), reporter, only=True) for each in classifiers]
-    else:
-        exam = from_split(Images(store), split, records, reporter)
-    _check(exam, classifiers, reporter)
-    return exam, classifiers
+@dataclass(frozen=True, kw_only=True)
+class EvalSet:
+    """An evaluation set is images with true labels: a split of `store`, or else files outside any store."""
+
+    name: str
+    store: Store | None
+    files: Reader
+    ids: Ids  # sorted
+    truth: NDArray[np.object_]
+    trained_on: int = 0  # how many were left out, because a model or one of its ancestors trained on them
+
+    def take(self, rows: NDArray[np.bool_] | Ids) -> "EvalSet":
+        """Return the set with only these rows."""
+        return replace(self, ids=self.ids[rows], truth=self.truth[rows])
+
+    def without_seen(self, seen: NDArray[np.bool_]) -> "EvalSet":
+        return replace(self.take(~seen), trained_on=int(seen.sum()))
 
 
-def _folder_exam(store: Store, name: str, folder: Folder, models: list[Model], reporter: Reporter) -> EvalSet:
-    files, ids = PathReader(folder.paths), np.arange(len(folder.paths))
-    seen = np.zeros(len(ids), bool)
-    if models:
-        read = (files.read(one)[0] for one in ids[:, None])
-        hashes = [content_hash(file.data) if isinstance(file, File) else "" for file in read]
-        seen = contents_trained_on(Images(store), models, pa.array(hashes), reporter)
-    truth = np.array(folder.classes, object)
-    return EvalSet(name=name, store=None, files=files, ids=ids[~seen], truth=truth[~seen], trained_on=int(seen.sum()))
+def from_split(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> EvalSet:
+    """Return a split's images that these models never trained on."""
+    rows = images.with_labels(split)
+    ids = rows["id"].to_numpy()
+    truth = np.array(rows["true_label"].to_pylist(), object)
+    whole = EvalSet(name=split, store=images.store, files=ImageReader(images), ids=ids, truth=truth)
+    if not records or not len(ids):
+        return whole
+    return whole.without_seen(held_out_trained_on(images, list(records), ids, reporter))
 
 
-def for_folder(classifier: Classifier, names: list[str], reporter: Reporter, *, only: bool) -> Classifier:
-    """The classifier with a folder's `names` for its classes and, with `only`, no others.
-
-    A WordNet id stands for its ImageNet class, and a CIFAR-10 class for its number.
-    """
-    aliases = {name: str(number) for number, name in enumerate(CIFAR_CLASSES)} if names == CIFAR_CLASSES else {}
-    aliases |= imagenet_names()
-    places = {name: place for place, name in enumerate(classifier.classes)}
-    matched = {places[ours]: name for name in names for ours in (aliases.get(name, name), name) if ours in places}
-    _require_known(classifier, set(names), set(matched.values()), "the folder's", reporter)
-    if only:
-        require(len(matched) > 1, f"The folder has only one class of {classifier.name}'s, so no answer could be wrong.")
-        renamed = replace(classifier, classes=list(matched.values()), columns=list(matched))
-        if len(matched) < len(places):
-            reporter.note(
-                f"{classifier.name} chooses among the folder's {len(matched):,} of its {len(places):,} classes."
-            )
-    else:
-        renamed = replace(classifier, classes=[matched.get(place, name) for name, place in places.items()])
-    vars(renamed)["digest"] = classifier.digest  # it is still the same model
-    return renamed
-
-
-def is_imagenet_c(stressed: Stressed, classifiers: list[Classifier]) -> bool:
-    """Whether AlexNet's published errors are the ones to divide by."""
-    wordnet = imagenet_names()
-    whole = all(set(each.classes) in (set(wordnet), set(wordnet.values())) for each in classifiers)
-    return stressed.trials.suite == "corruptions" and whole and set(stressed.classes) <= wordnet.keys()
-
-
-def _check(exam: EvalSet, classifiers: list[Classifier], reporter: Reporter) -> None:
-    name, seen = exam.name, exam.trained_on
-    mend = f"`nslabels add FOLDER --as {name}`" if exam.store else "another --data"
+def from_source(store: Store, location: str, reading: ReadOptions, reporter: Reporter) -> EvalSet:
+    """Return the labelled images of anything that `add` reads. Nothing of them is added to the store."""
+    source = open_source(location, reading, Path(store.path))
+    entries = list(source.entries)
+    for note in source.notes:
+        reporter.note(note)
+    require(entries, f"There are no images in {location}.")
+    unlabelled = [entry.path for entry in entries if entry.label is None and not entry.problem]
     require(
-        len(exam.ids),
-        f"The models trained on all {seen:,} {name} images. Add others with {mend}."
-        if seen
-        else f"The store has no {name} images. Add some with {mend}.",
+        not unlabelled,
+        f"Some images in {location} have no class: {listing(unlabelled, 3)}. Give each a label, or leave it out.",
     )
-    for classifier in classifiers if exam.store else []:
-        _require_known(classifier, set(exam.truth), set(classifier.classes), f"the {name}", reporter)
-    if seen:
-        reporter.note(f"{seen:,} {name} images are left out, because a model or one of its ancestors trained on them.")
+
+    changes = store.class_changes
+    labels = [changes.current(entry.label) if entry.label else "" for entry in entries]
+    kept = [row for row, label in enumerate(labels) if label is not None]
+    if len(kept) < len(entries):
+        reporter.note(f"{len(entries) - len(kept):,} images are left out, because the store has dropped their class.")
+    prefix = source.location.rstrip("/") + "/" if source.loose else source.location
+    files = _EntryReader(prefix, entries, store)
+    return EvalSet(
+        name=location, store=None, files=files, ids=np.array(kept, np.int64), truth=np.array(labels, object)[kept]
+    )
 
 
-def _require_known(classifier: Classifier, wanted: set[str], known: set[str], whose: str, reporter: Reporter) -> None:
-    unknown = sorted(wanted - known)
-    require(
-        len(unknown) < len(wanted),
-        f"{classifier.name} knows none of {whose} classes. Classes are matched by name.\n"
-        f"  {classifier.name}: {listing(classifier.classes)}\n  the images: {listing(unknown)}",
-    )
-    if unknown:
-        reporter.note(
-            f"{classifier.name} lacks some of {whose} classes, whose images count as wrong: {listing(unknown)}."
-        )
+def without_trained_on(eval_set: EvalSet, store: Store, records: list[Model], reporter: Reporter) -> EvalSet:
+    """Return a set of files outside the store, less those that these models trained on."""
+    if not records:
+        return eval_set
+    files = (eval_set.files.read(one)[0] for one in eval_set.ids[:, None])
+    hashes = pa.array([content_hash(file.data) if isinstance(file, File) else "" for file in files], pa.string())
+    return eval_set.without_seen(contents_trained_on(Images(store), records, hashes, reporter))
+
+
+class _EntryReader:
+    """This reads a source's entries, whose ids are their indices."""
+
+    def __init__(self, prefix: str, entries: list[Entry], store: Store) -> None:
+        self._prefix = prefix
+        self._entries = entries
+        # Images deeper than 8 bits are scaled as the store's own were, on which the models trained.
+        self._whites: dict[str, float] = {}
+        for root in store.catalog.all(Root):
+            self._whites |= {kind: max(white, self._whites.get(kind, 0)) for kind, white in root.whites.items()}
+
+    def read(self, ids: Ids) -> list[File | Failure]:
+        return [self._read(index, self._entries[index]) for index in ids.tolist()]
+
+    def crops(self, geometry: object) -> None:
+        return None
+
+    def _read(self, index: int, entry: Entry) -> File | Failure:
+        path = self._prefix + entry.path
+        if entry.problem:
+            return Failure(path, entry.problem, index)
+        return fetch({"id": index, "path": path, "data": entry.data, "hash": None, "root": 0}, {0: self._whites})

@@ -1,8 +1,10 @@
 """Scoring classifiers on labelled images."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,35 +13,17 @@ from numpy.typing import NDArray
 
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
-from nslabels.selection.leaks import held_out_trained_on
 from nslabels.stats import Comparison, calibration_error, compare, wilson_interval
-from nslabels.store import Store, predictions
+from nslabels.store import Store, features, predictions
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
-from nslabels.store.reader import ImageReader, Reader
-from nslabels.store.records import Model
-from nslabels.store.tables import Ids
 from nslabels.vision import models
 from nslabels.vision.device import pick_precision
+from nslabels.vision.eval_sets import EvalSet, from_split
+from nslabels.vision.merged_head import is_merged
 from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSet:
-    """An evaluation set is images with true labels: a split of `store`, or else files outside any store."""
-
-    name: str
-    store: Store | None
-    files: Reader
-    ids: Ids  # sorted
-    truth: NDArray[np.object_]
-    trained_on: int  # how many were left out, because a model or one of its ancestors trained on them
-
-    def take(self, rows: NDArray[np.bool_] | Ids) -> "EvalSet":
-        """Return the set with only these rows."""
-        return replace(self, ids=self.ids[rows], truth=self.truth[rows])
 
 
 @dataclass(frozen=True)
@@ -58,8 +42,11 @@ class Score:
     name: str
     accuracy: float
     interval: tuple[float, float]  # 95%
+    balanced_accuracy: float  # the mean recall of the classes that have images
+    macro_f1: float  # the mean F1 of the classes that have images or were predicted
     calibration_error: float | None
-    classes: pa.Table  # label, n, recall
+    classes: pa.Table  # label, n, recall, precision, f1
+    confusion: pa.Table  # true_label, label, n: the confusion matrix's cells that are not zero
     mce: float | None = None  # 100 is the reference's
     mfr: float | None = None
     fgsm: float | None = None  # accuracy under attack, at the first strength
@@ -80,10 +67,6 @@ class ModelScores:
         """Return the paired comparison of two of the models, given by index."""
         return compare(self.scores[baseline].name, self.correct[baseline], self.scores[model].name, self.correct[model])
 
-    @property
-    def exam(self) -> EvalSet:
-        return self.eval_set
-
 
 def evaluate_models(
     store: Store, names: Sequence[str], split: Split, device: torch.device, precision: str, reporter: Reporter
@@ -96,34 +79,17 @@ def evaluate_models(
     eval_set = from_split(Images(store), split, models.records_of(store, classifiers), reporter)
     if not set(eval_set.truth) & set(classifiers[0].classes):
         return None
-    make_predictor = partial(Predictor, device=device, precision=pick_precision(precision, device), reporter=reporter)
-    result = score_models(eval_set, classifiers, make_predictor, reporter, reuse=True)
+    precision = pick_precision(precision, device)
+    make_predictor = partial(Predictor, device=device, precision=precision, reporter=reporter)
+    result = score_models(eval_set, classifiers, make_predictor, precision, reporter, reuse=True)
     return result if result.scores else None
-
-
-sit = evaluate_models
-
-
-def from_split(images: Images, split: Split, records: Sequence[Model], reporter: Reporter) -> EvalSet:
-    """Return a split's images that these models never trained on."""
-    rows = images.with_labels(split)
-    seen = np.zeros(len(rows), bool)
-    if records and len(rows):
-        seen = held_out_trained_on(images, list(records), rows["id"].to_numpy(), reporter)
-    return EvalSet(
-        name=split,
-        store=images.store,
-        files=ImageReader(images),
-        ids=rows["id"].to_numpy()[~seen],
-        truth=np.array(rows["true_label"].to_pylist(), object)[~seen],
-        trained_on=int(seen.sum()),
-    )
 
 
 def score_models(
     eval_set: EvalSet,
     classifiers: Sequence[Classifier],
     make_predictor: Callable[[Classifier], Predictor],
+    precision: str,
     reporter: Reporter,
     *,
     reuse: bool,
@@ -132,7 +98,7 @@ def score_models(
     results = []
     for classifier in classifiers:
         stored = _stored_predictions(eval_set, classifier) if reuse else None
-        results.append(stored or _predict(eval_set, make_predictor(classifier), reporter))
+        results.append(stored or _predict(eval_set, classifier, make_predictor, precision, reporter))
 
     readable = np.isfinite([result.confs for result in results]).all(0)
     scored = eval_set.take(readable)
@@ -150,38 +116,72 @@ def score_models(
     )
 
 
-def _predict(eval_set: EvalSet, predictor: Predictor, reporter: Reporter) -> Predictions:
-    """Run a model over the set. Its predictions on a split are stored, for the report and for later comparisons."""
-    classifier = predictor.classifier
+def _predict(
+    eval_set: EvalSet,
+    classifier: Classifier,
+    make_predictor: Callable[[Classifier], Predictor],
+    precision: str,
+    reporter: Reporter,
+) -> Predictions:
+    """Run a model over the set. Its predictions on a split are stored, for SQL, the report and later comparisons."""
+    label_ids, confs = _from_cached_features(eval_set, classifier, precision)
     count = len(eval_set.ids)
-    label_ids = np.zeros(count, np.int64)
-    confs = np.full(count, np.nan, np.float32)
+    pending = eval_set.ids[np.isnan(confs)]
     failures: list[Failure] = []
     task = f"Evaluating {classifier.name}"
-    done = 0
+    done = count - len(pending)
     reporter.advance(task, done, count)
-    for batch in predictor.predict(eval_set.files, eval_set.ids, top_k=1):
-        rows = np.searchsorted(eval_set.ids, batch.labels.ids)
-        label_ids[rows] = batch.labels.top_ids[:, 0]
-        confs[rows] = batch.labels.top_probs[:, 0]
-        failures += batch.failures
-        done += len(rows) + len(batch.failures)
-        reporter.advance(task, done, count)
+    if len(pending):
+        for batch in make_predictor(classifier).predict(eval_set.files, pending, top_k=1):
+            rows = np.searchsorted(eval_set.ids, batch.labels.ids)
+            label_ids[rows] = batch.labels.top_ids[:, 0]
+            confs[rows] = batch.labels.top_probs[:, 0]
+            failures += batch.failures
+            done += len(rows) + len(batch.failures)
+            reporter.advance(task, done, count)
 
     labels = np.array(classifier.classes, object)[label_ids]
     readable = np.isfinite(confs)
     if eval_set.store and readable.any():
         table = pa.table([eval_set.ids, labels, confs], schema=predictions.SCHEMA).filter(readable)
-        predictions.keep(eval_set.store, classifier.digest, eval_set.name, table)
+        predictions.keep(eval_set.store, classifier.name, classifier.digest, eval_set.name, table)
     return Predictions(labels, confs, failures)
 
 
+@torch.no_grad()
+def _from_cached_features(
+    eval_set: EvalSet, classifier: Classifier, precision: str
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Return each image's top class and its probability, which is NaN unless cached features can give it.
+
+    They can for a head on a frozen backbone, if they were computed in the precision that is asked for.
+    """
+    label_ids = np.zeros(len(eval_set.ids), np.int64)
+    confs = np.full(len(eval_set.ids), np.nan, np.float32)
+    store = eval_set.store
+    record = models.record_of(store, classifier) if store else None
+    table = features.find(store, record.features) if store and record and record.features else None
+    if record is None or table is None or table.record.precision != precision:
+        return label_ids, confs
+
+    network: Any = classifier.network
+    head = network.get_classifier()
+    convolutional = any(isinstance(module, torch.nn.Conv2d) for module in head.modules())
+    for ids, values in table.batches(record.layer, eval_set.ids[table.has(eval_set.ids)]):
+        inputs = torch.tensor(values)
+        top = head(inputs[:, :, None, None] if convolutional else inputs).flatten(1).softmax(1).max(1)
+        rows = np.searchsorted(eval_set.ids, ids)
+        label_ids[rows] = top.indices.numpy()
+        confs[rows] = top.values.numpy()
+    return label_ids, confs
+
+
 def _stored_predictions(eval_set: EvalSet, classifier: Classifier) -> Predictions | None:
-    """Return the model's stored predictions, if they cover the whole set."""
-    if eval_set.store is None:
+    """Return the model's stored predictions, if they cover the whole set and no change of classes has outdated them."""
+    if eval_set.store is None or is_merged(classifier.network):
         return None
     stored = predictions.read(eval_set.store, classifier.digest, eval_set.name, eval_set.ids)
-    if stored is None or stored["label"].null_count:
+    if stored is None or not set(stored["label"].unique().to_pylist()) <= set(classifier.classes):
         return None
     return Predictions(stored["label"].to_numpy(), stored["conf"].to_numpy(), [])
 
@@ -193,12 +193,27 @@ def score(
     correct = labels == truth
     names = list(dict.fromkeys([*classifier.classes, *truth]))
     true_ids = class_index_map(list(truth), names)
-    counts = np.bincount(true_ids, minlength=len(names))
+    label_ids = class_index_map(list(labels), names)
+    actual = np.bincount(true_ids, minlength=len(names))
+    predicted = np.bincount(label_ids, minlength=len(names))
     hits = np.bincount(true_ids, correct, len(names))
+
+    def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> pa.Array:
+        return pa.array(top / bottom.clip(1), mask=bottom == 0)
+
+    recall = ratio(hits, actual)
+    f1 = ratio(2 * hits, actual + predicted)
+    pairs = sorted(Counter(zip(true_ids.tolist(), label_ids.tolist(), strict=True)).items())
+    confusion = [{"true_label": names[row], "label": names[column], "n": count} for (row, column), count in pairs]
     return Score(
         name=classifier.name,
         accuracy=float(correct.mean()),
         interval=wilson_interval(int(correct.sum()), len(correct)),
+        balanced_accuracy=float(recall.drop_null().to_numpy().mean()),
+        macro_f1=float(f1.drop_null().to_numpy().mean()),
         calibration_error=None if confs is None else calibration_error(confs, correct),
-        classes=pa.table({"label": names, "n": counts, "recall": pa.array(hits / counts.clip(1), mask=counts == 0)}),
+        classes=pa.table(
+            {"label": names, "n": actual, "recall": recall, "precision": ratio(hits, predicted), "f1": f1}
+        ),
+        confusion=pa.Table.from_pylist(confusion),
     )

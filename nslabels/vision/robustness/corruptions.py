@@ -33,7 +33,7 @@ _OWN_GENERATOR = ("impulse_noise", "glass_blur")
 
 
 def extra(module: str) -> Any:
-    """A library of the `robustness` extra."""
+    """Return a library of the `robustness` extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -44,18 +44,21 @@ def extra(module: str) -> Any:
 
 
 def corrupt(images: NDArray[np.uint8], ids: list[int], kind: str, seed: int) -> NDArray[np.uint8]:
-    """From (n, h, w, 3) to (severities, n, h, w, 3). An image's noise follows from `seed` and its id alone.
+    """Return (severities, n, h, w, 3) for (n, h, w, 3). An image's noise follows from `seed` and its id alone.
 
     The library draws from NumPy's global generator, so this is for one thread of a process at a time.
     """
-    library, state = extra("imagecorruptions"), np.random.get_state()
+    library = extra("imagecorruptions")
+    state = np.random.get_state()
     result = np.empty((len(SEVERITIES), *images.shape), np.uint8)
     try:
         for severity in SEVERITIES:
             for row, (image, number) in enumerate(zip(images, ids, strict=True)):
-                own = int(np.random.SeedSequence([seed, number, KINDS.index(kind), severity]).generate_state(1)[0])
-                np.random.seed(own)
-                options = {"seed": own} if kind in _OWN_GENERATOR else {}
+                image_seed = int(
+                    np.random.SeedSequence([seed, number, KINDS.index(kind), severity]).generate_state(1)[0]
+                )
+                np.random.seed(image_seed)
+                options = {"seed": image_seed} if kind in _OWN_GENERATOR else {}
                 result[severity - 1, row] = library.corrupt(image, severity, kind, **options)
     finally:
         np.random.set_state(state)

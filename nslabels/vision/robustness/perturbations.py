@@ -16,14 +16,14 @@ _FROM_MIDDLE = _STEP - FRAMES // 2
 
 
 def sequence(image: Tensor, kind: str, rng: np.random.Generator) -> Tensor:
-    """From a square uint8 (3, s, s) to uint8 (31, 3, s, s)."""
+    """Return the frames, uint8 (31, 3, s, s), of a square uint8 (3, s, s) image."""
     frames = KINDS[kind](image.float().expand(FRAMES, -1, -1, -1), rng)
     return frames.round().clamp(0, 255).to(torch.uint8)
 
 
-def flips(said: np.ndarray, kind: str) -> np.ndarray:
-    """For each frame after the first, whether its class changed: from the clean frame for noise, else from the last."""
-    changed: np.ndarray = said[1:] != (said[0] if "noise" in kind else said[:-1])
+def flips(label_ids: np.ndarray, kind: str) -> np.ndarray:
+    """Return whether each later frame's class changed: from the clean frame for noise, else from the one before."""
+    changed: np.ndarray = label_ids[1:] != (label_ids[0] if "noise" in kind else label_ids[:-1])
     return changed
 
 
@@ -33,9 +33,13 @@ def _noise(x: Tensor, rng: np.random.Generator) -> Tensor:
     return x + noise
 
 
-def _moved(x: Tensor, degrees: Tensor | float = 0.0, zoom: Tensor | float = 1.0, shift: Tensor | float = 0.0) -> Tensor:
+def _affine(
+    x: Tensor, degrees: Tensor | float = 0.0, zoom: Tensor | float = 1.0, shift: Tensor | float = 0.0
+) -> Tensor:
     angle = torch.deg2rad(degrees + torch.zeros(FRAMES))
-    cos, sin, zero = angle.cos() / zoom, angle.sin() / zoom, torch.zeros(FRAMES)
+    cos = angle.cos() / zoom
+    sin = angle.sin() / zoom
+    zero = torch.zeros(FRAMES)
     return warp(x, torch.stack([cos, -sin, zero + shift, sin, cos, zero], 1).view(-1, 2, 3), x.shape[-1])
 
 
@@ -45,9 +49,9 @@ def _blur(x: Tensor, _: np.random.Generator) -> Tensor:
 
 KINDS: dict[str, Callable[[Tensor, np.random.Generator], Tensor]] = {
     "noise": _noise,
-    "shift": lambda x, _: _moved(x, shift=_FROM_MIDDLE * 2 / _SIDE),
-    "rotation": lambda x, _: _moved(x, degrees=_FROM_MIDDLE),
-    "scale": lambda x, _: _moved(x, zoom=1 + _STEP / 100),
+    "shift": lambda x, _: _affine(x, shift=_FROM_MIDDLE * 2 / _SIDE),
+    "rotation": lambda x, _: _affine(x, degrees=_FROM_MIDDLE),
+    "scale": lambda x, _: _affine(x, zoom=1 + _STEP / 100),
     "brightness": lambda x, _: x + (_FROM_MIDDLE * 0.02 * 255).view(-1, 1, 1, 1),
     "blur": _blur,
 }

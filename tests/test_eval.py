@@ -2,17 +2,24 @@ import json
 import shutil
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 
 import nslabels
-from helpers import CLASSES, make_folder, rows, save_teacher, snapshot, timm_probabilities
+from helpers import CLASSES, CPU, make_folder, rows, save_teacher, snapshot, timm_probabilities
 from nslabels import NslabelsError, stats
 from nslabels.cli import commands
-from nslabels.store import Store, predictions
+from nslabels.store import Store, model_files, predictions
+from nslabels.store.features import FINAL
+from nslabels.store.records import Model
+from nslabels.vision import models
+from nslabels.vision.backbone import load_backbone
+from nslabels.vision.predictor import Predictor
 
 
 def test_accuracy_and_the_paired_counts_equal_the_stored_labels(taught):
@@ -148,3 +155,40 @@ def test_an_attack_works_with_gradients_turned_off(taught, mode):
     with mode():
         assert nslabels.eval(**options).robustness == expected
         assert not torch.is_grad_enabled()
+
+
+def test_a_head_on_frozen_features_is_scored_from_them_where_they_are_cached(taught, monkeypatch):
+    nslabels.embed(model=save_teacher("backbone", ["x", "y"]), precision="fp32")
+    nslabels.add(make_folder("more", {"red": 2}, seed=9), as_="val")
+    store = Store.open()
+    backbone = load_backbone(store, "backbone", CPU)
+    weight = np.random.default_rng(0).normal(size=(3, backbone.record.layers[FINAL]))
+    head = backbone.with_head(FINAL, weight, np.zeros(3), CLASSES)
+    changes = {"digest": head.digest, "features": backbone.key, "layer": FINAL, "recipe": {}, "job": "head"}
+    record = replace(store.catalog.get(Model, "teacher"), **changes)
+    model_files.save(store, record, models.model_files(head), "head", "teacher")
+
+    predict, run_on = Predictor.predict, []
+    monkeypatch.setattr(Predictor, "predict", lambda *args, **kw: run_on.append(len(args[2])) or predict(*args, **kw))
+    result = nslabels.eval("head", precision="fp32", perturbations=True, limit=1)
+    assert run_on == [2] and not any(result.robustness["in_training_noise"].to_pylist())
+    ours = [row for row in predictions.relation(Store.open()).to_pylist() if row["model"] == "head"]
+    expected = timm_probabilities("nslabels.db/models/head", [row["path"] for row in ours])
+    assert [row["conf"] for row in ours] == pytest.approx(expected.max(1), abs=0.02) and len(ours) == 32
+
+
+def test_a_models_card_has_its_classes_lineage_and_figures_but_no_path(taught):
+    start = save_teacher("start", CLASSES)
+    config = json.loads(Path("start/config.json").read_text())
+    config["pretrained_cfg"]["license"] = "cc-by-nc-4.0"
+    Path("start/config.json").write_text(json.dumps(config))
+    nslabels.query()
+    nslabels.train("manifest.lance", model=start, name="student", steps=2)
+    nslabels.add(make_folder("test", {"blue": 4, "red": 5}, seed=8), as_="test")
+    (score,) = nslabels.eval("student", split="test").models
+
+    card = huggingface_hub.ModelCard.load("nslabels.db/models/student/README.md")
+    assert (card.data.library_name, card.data.license) == ("timm", "cc-by-nc-4.0")
+    for words in ("| 2 | red |", "| val | 30 |", f"| test | 9 | {score.accuracy:.1%} |", "nearest first: teacher"):
+        assert words in card.text
+    assert str(taught) not in card.content and nslabels.verify().ok

@@ -55,7 +55,7 @@ def imagenet_spellings(names: list[str]) -> list[list[str]]:
     if subset is None:
         return []
     short = imagenet_names(subset)
-    full = _distinct(timm.data.ImageNetInfo(subset).label_descriptions(), short)
+    full = _distinct(list(timm.data.ImageNetInfo(subset).label_descriptions()), short)
     spellings = [list(short.values()), list(short), full]
     matches = sum(name in ways for name, *ways in zip(names, *spellings, strict=True))
     return spellings if matches >= _MIN_IMAGENET_MATCH * len(names) else []

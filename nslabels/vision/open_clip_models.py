@@ -57,7 +57,7 @@ class OpenClipModel:
             resize_mode in _CROP_MODES,
             f"{self.repository.name} resizes images in open_clip's {resize_mode} mode, which is not supported.",
         )
-        defaults = timm.get_pretrained_cfg(architecture)
+        defaults: Any = timm.get_pretrained_cfg(architecture)
         pretrained_cfg = {
             "input_size": (3, *to_2tuple(self.model_cfg["vision_cfg"].get("image_size", 224))),
             "fixed_input_size": defaults.fixed_input_size,
@@ -132,7 +132,8 @@ class OpenClipModel:
 
     def _trunk_head(self) -> str:
         """Return the prefix of the timm classifier's tensors, which some towers use as their projection."""
-        return f"visual.trunk.{timm.get_pretrained_cfg(self.model_cfg['vision_cfg']['timm_model_name']).classifier}."
+        defaults: Any = timm.get_pretrained_cfg(self.model_cfg["vision_cfg"]["timm_model_name"])
+        return f"visual.trunk.{defaults.classifier}."
 
     def _unsupported(self, tower: str) -> NslabelsError:
         return NslabelsError(

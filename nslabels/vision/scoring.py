@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.stats import Comparison, calibration_error, compare, wilson_interval
-from nslabels.store import Store, features, predictions
+from nslabels.store import Store, features, model_card, predictions
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
@@ -100,7 +100,7 @@ def score_models(
         stored = _stored_predictions(eval_set, classifier) if reuse else None
         results.append(stored or _predict(eval_set, classifier, make_predictor, precision, reporter))
 
-    readable = np.isfinite([result.confs for result in results]).all(0)
+    readable = np.logical_and.reduce([np.isfinite(result.confs) for result in results])
     scored = eval_set.take(readable)
     scores = [
         score(classifier, scored.truth, result.labels[readable], result.confs[readable])
@@ -145,6 +145,8 @@ def _predict(
     if eval_set.store and readable.any():
         table = pa.table([eval_set.ids, labels, confs], schema=predictions.SCHEMA).filter(readable)
         predictions.keep(eval_set.store, classifier.name, classifier.digest, eval_set.name, table)
+        if record := models.record_of(eval_set.store, classifier):
+            model_card.write(eval_set.store, record)
     return Predictions(labels, confs, failures)
 
 

@@ -70,8 +70,9 @@ class TransformersClassifier(nn.Module):
         return features
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.head_drop(x)
-        return x if pre_logits else self.head(x)
+        features: Tensor = self.head_drop(x)
+        outputs: Tensor = features if pre_logits else self.head(features)
+        return outputs
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))

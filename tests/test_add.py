@@ -156,7 +156,7 @@ def test_many_commits_give_the_same_store_as_one(monkeypatch):
         ([], {}, "no file or folder"),
         (["data/notes.txt"], {}, r"no image files .* 1 \.txt"),
         (["data/a.png"], {"as_": "labeled"}, "have no class"),
-        (["data/train/a/a.png", "data/val/a/a.png"], {"as_": "labeled"}, "look like splits"),
+        (["data/train/a/a.png", "data/val/a/a.png"], {"as_": "val"}, "several splits"),
         (["data/a/a.png"], {"as_": "train"}, "--as must be one of"),
         (["data/a/a.png"], {"split": "val"}, "use --as"),
         (["data/a/a.png"], {"store": "data"}, "holds other files|no image files"),

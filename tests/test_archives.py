@@ -45,8 +45,8 @@ def test_packed_class_folders(name, wrapper):
 
 def test_one_split_of_an_archive():
     pack("all.zip", {"set/train/a/1.png": png(0), "set/train/b/2.png": png(1), "set/val/a/3.png": png(2)})
-    with pytest.raises(NslabelsError, match=r"look like splits.*--split"):
-        nslabels.add("all.zip", as_="labeled")
+    with pytest.raises(NslabelsError, match=r"several splits.*--split"):
+        nslabels.add("all.zip", as_="test")
     assert nslabels.add("all.zip", as_="val", split="val").ignored == {"(other splits)": 2}
     assert rows("SELECT split, true_label FROM images") == [("val", "a")]
 
@@ -56,7 +56,7 @@ def test_webdataset_shards():
         return {f"{key}.cls": label, f"{key}.png": png(seed), f"{key}.json": json.dumps(details).encode()}
 
     pack("shards/0.tar", sample("part/a", 0, b"1\n", site="007", size=1) | sample("part/b", 1, b"-1", size=2.5))
-    pack("shards/1.tar", sample("part/a", 2, b"0") | sample("c", 3, b"9") | {"part/d.png": png(4), "c.txt": b"hi"})
+    pack("shards/1.tar", sample("part/a", 2, b"0") | sample("c", 3, b"\xff") | {"part/d.png": png(4), "c.txt": b"hi"})
     write("classes.txt", b"cat\nant\n")
     result = nslabels.add("shards", as_="labeled", classes="classes.txt")
     assert (result.added, result.failed, result.ignored) == (4, 1, {".txt": 1})
@@ -100,15 +100,14 @@ def test_archives_of_several_splits_are_not_all_taken_as_labelled(name):
     for seed, split in enumerate(["train", "test"]):
         Path(name.format(split)).parent.mkdir(parents=True, exist_ok=True)
         pack(name.format(split), {"a.png": png(seed), "a.cls": b"cat"})
-    with pytest.raises(NslabelsError, match="several splits"):
-        nslabels.add("set", as_="labeled")
     assert nslabels.add("set", as_="labeled", split="train").added == 1
+    assert nslabels.add("set", as_="labeled").found == {"labeled": 1, "test": 1}
 
 
 def test_one_archive_for_each_class():
     for seed, name in enumerate(["cat", "dog"]):
         pack(f"set/{name}.zip", {f"{name}/day/0.png": png(seed), f"{name}/night/0.png": png(seed + 2)})
-    nslabels.add("set", as_="labeled")
+    nslabels.add("set", as_="labeled", class_level=1)
     assert rows("SELECT label, labeled FROM classes") == [("cat", 2), ("dog", 2)]
 
 

@@ -151,7 +151,7 @@ def test_a_class_label_column_does_not_beat_one_called_label():
 def test_a_split_column_must_be_chosen_from():
     dataset([0, 1, 1], split=["train", "test", "train"]).to_parquet("all.parquet")
     with pytest.raises(NslabelsError, match="several splits"):
-        nslabels.add("all.parquet", as_="labeled")
+        nslabels.add("all.parquet", as_="val")
     nslabels.add("all.parquet", as_="labeled", split="train")
     nslabels.add("all.parquet", as_="test", split="test")
     assert rows("SELECT split FROM images ORDER BY path") == [("labeled",), ("test",), ("labeled",)]
@@ -170,3 +170,41 @@ def test_datasets_in_memory_that_start_alike_do_not_replace_each_other():
     nslabels.add(dataset([0] * 70), as_="labeled")
     nslabels.add(datasets.concatenate_datasets([dataset([0] * 65), dataset([1] * 5, 100)]))
     assert rows("SELECT split, count(*) FROM images GROUP BY ALL ORDER BY 1") == [("labeled", 70), ("unlabeled", 5)]
+
+
+@pytest.mark.parametrize("form", ["dict", "column"])
+def test_each_split_is_added_as_itself(form):
+    if form == "dict":
+        source = datasets.DatasetDict(train=dataset([0, 1]), validation=dataset([1], 2), test=dataset([-1], 3))
+    else:
+        source = dataset([0, 1, 1, -1], split=["train", "train", "validation", "test"])
+    nslabels.add(source)
+    expected = [("labeled", "ant"), ("labeled", "cat"), ("unlabeled", None), ("val", "ant")]
+    assert rows("SELECT split, true_label FROM images ORDER BY ALL") == expected
+
+
+def test_lists_of_classes_are_multi_label_unless_each_has_one():
+    tags = datasets.List(datasets.ClassLabel(names=["cat", "ant"]))
+    source = dataset([0, 0], tags=[[1], [0, 1]]).remove_columns("label").cast_column("tags", tags)
+    with pytest.raises(NslabelsError, match="multi-label"):
+        nslabels.add(source, as_="labeled")
+    assert snapshot() == {}
+    assert nslabels.add(source.select([0]), as_="labeled").classes["label"].to_pylist() == ["ant"]
+
+
+def unreachable():
+    error = FileNotFoundError("https://host/a.png")
+    error.__cause__ = ConnectionError("no route")
+    return error
+
+
+@pytest.mark.parametrize("error", [ConnectionError("reset"), TimeoutError(), unreachable()])
+def test_a_network_error_stops_the_job_and_blames_no_image(error, monkeypatch):
+    def fail(path, mode):
+        raise error
+
+    source = datasets.Dataset.from_dict({"image": [{"bytes": None, "path": "https://host/a.png"}]})
+    monkeypatch.setattr(datasets.utils.file_utils, "xopen", fail)
+    with pytest.raises(NslabelsError, match="again to carry on"):
+        nslabels.add(source)
+    assert rows("FROM failures") == []

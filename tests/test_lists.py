@@ -2,13 +2,17 @@ import json
 import os
 from pathlib import Path
 
+import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import nslabels
-from helpers import picture, rows, snapshot, write
+from helpers import make_folder, picture, rows, snapshot, write
 from nslabels import NslabelsError
+from nslabels.io.class_files import read_class_table
+from nslabels.io.labels import LabelError, resolve_labels
 
 FILES = ["data/my photos/a 1.png", "data/my photos/é,猫.png", "data/b.png"]
 CLEAN = """\
@@ -102,7 +106,7 @@ def test_numbered_labels_blank_labels_and_a_split_column():
     write("classes.txt", b"cat\r\n\r\nant\r\n")
     text = "path,label,split\nb.png,1,train\nmy photos/a 1.png,-1,train\nnone.png,0,val\n"
     with pytest.raises(NslabelsError, match="several splits"):
-        add(text)
+        add(text, as_="val")
     add(text, split="train", classes="classes.txt")
     assert rows("SELECT split, true_label FROM images ORDER BY id") == [("labeled", "ant"), ("unlabeled", None)]
 
@@ -123,7 +127,7 @@ def test_missing_files_can_be_recorded_instead():
         ('path,label\nb.png,"a\nb"\n', "line 2: label .* has a line break"),
         ("", "needs a header row"),
         ("path,label\n", "has no rows"),
-        ("path,species\nb.png,a\n", "--label-column: path, species"),
+        ("path,site\nb.png,a\n", "--label-column: path, site"),
         ("path,class,category\nb.png,a,b\n", "More than one column"),
         ("path,label,Label\nb.png,a,b\n", "more than one column called label"),
     ],
@@ -151,6 +155,184 @@ def test_class_numbers(written, classes):
 
 def test_a_list_of_labels_or_of_several_splits_is_refused():
     with pytest.raises(NslabelsError, match=r"line 1: label .* is a list"):
-        add('{"path": "b.png", "label": ["red"]}', "data/list.jsonl")
+        add('{"path": "b.png", "label": ["red", "round"]}', "data/list.jsonl")
     with pytest.raises(NslabelsError, match="several splits"):
         add("path,label,split\nb.png,a,fit\nmy photos/a 1.png,a,id_val\n")
+
+
+def labels_by_file():
+    return {Path(path).name: label for path, label in rows("SELECT path, true_label FROM images")}
+
+
+def task(image, *choices, **more):
+    result = [{"from_name": "kind", "type": "choices", "value": {"choices": list(choices)}}]
+    return {"data": {"image": image}, "annotations": [{"result": result, **more}]}
+
+
+UPLOAD = "/data/upload/3/8f3a2b1c-a_1.png"
+LOCAL = "/data/local-files/?d=data/my%20photos/a%201.png"
+FORMS = {
+    "no header.csv": "my photos/a 1.png,café\nb.png,red fox\n",
+    "spaces.txt": "my photos/a 1.png café\nb.png  red fox\n",
+    "spaces and a header.txt": "path label\nmy photos/a 1.png café\nb.png red fox\n",
+    "label first.tsv": "café\tmy photos/a 1.png\nred fox\tb.png\n",
+    "own titles.csv": "Nr;Foto;Class\n1;my photos/a 1.png;café\n2;b.png;red fox\n",
+    "ids.csv": "id,breed\nmy photos/a 1,café\nb,red fox\n",
+    "case.csv": "path,label\nMy\u00a0Photos/a 1.PNG,café\nb.png\u200b,red\u00a0fox\u200b\n",
+    "one hot.csv": "filename, red fox, café\nmy photos/a 1.png, 0, 1\nb.png, 1, 0\n",
+    "numbers and names.csv": "path,label,class_name\nmy photos/a 1.png,0,café\nb.png,1,red fox\n",
+    "lists of one.csv": 'path,labels\nmy photos/a 1.png,[\'café\']\nb.png,"[""red fox""]"\n',
+    "windows-1252.csv": "path,label\r\nmy photos/a 1.png,café\r\nb.png,red fox\r\n".encode("cp1252"),
+    "utf-16.txt": "path\tlabel\r\nmy photos/a 1.png\tcafé\r\nb.png\tred fox\r\n".encode("utf-16"),
+    "studio.csv": f"annotation_id,choice,id,image\n1,café,1,{UPLOAD}\n2,red fox,2,/data/upload/3/00ff00ff-b.png\n",
+    "studio.json": json.dumps([task(LOCAL, "café"), task("/data/local-files/?d=data/b.png", "red fox")]),
+    "mapping.json": json.dumps({"my photos/a 1.png": "café", "b.png": "red fox"}),
+}
+BOTH = {"a 1.png": "café", "b.png": "red fox"}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_of_list_loads_with_no_editing(name):
+    add(FORMS[name], f"data/{name}")
+    assert labels_by_file() == BOTH
+
+
+def test_a_workbook():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Labels")
+    for row in (["Survey"], [], ["File", "Label", "n"], [FILES[0], "café", 1.0], [FILES[2], "red fox", "#DIV/0!"]):
+        sheet.append(row)
+    book.save("list.xlsx")
+    nslabels.add("list.xlsx", as_="labeled")
+    assert rows("SELECT true_label, n FROM images ORDER BY id") == [("café", 1), ("red fox", None)]
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, dict, "pairs", "records"])
+def test_tables_in_python(form):
+    pairs = [(Path(FILES[0]), "café"), (Path(FILES[2]), "red fox")]
+    columns = {"path": [path for path, _ in pairs], "label": [label for _, label in pairs]}
+    records = [{"file": path, "class": label} for path, label in pairs]
+    nslabels.add(form(columns) if callable(form) else {"pairs": pairs, "records": records}[form], as_="labeled")
+    assert labels_by_file() == BOTH
+
+
+def test_paths_in_python_take_their_folders_classes():
+    nslabels.add(make_folder("train", {"cat": 1, "dog": 1}).rglob("*.png"), as_="labeled")
+    assert nslabels.add(FILES).added == 3
+    assert rows("SELECT label, labeled FROM classes") == [("cat", 1), ("dog", 1)]
+
+
+def test_bare_names_are_found_in_a_sub_folder_unless_two_fit():
+    assert add("id,label\na 1,cat\n").added == 1
+    write("data/other/a 1.jpg", picture(9))
+    with pytest.raises(NslabelsError, match=r"line 2: a 1 could be .*\n.*--root"):
+        add("id,label\na 1,cat\n")
+
+
+def test_a_path_is_never_matched_to_a_namesake_in_another_folder():
+    for text in ("path,label\ncam2/a 1.png,cat\n", "path,label\n/mnt/cam2/b.png,cat\n"):
+        with pytest.raises(NslabelsError, match="no file"):
+            add(text)
+
+
+def test_annotators_who_disagree_are_not_chosen_between():
+    both = task(LOCAL, "cat")
+    both["annotations"] += task(LOCAL, "dog")["annotations"]
+    with pytest.raises(NslabelsError, match="labelled dog here and cat"):
+        add(json.dumps([both]), "data/list.json")
+
+
+def test_each_split_of_a_list_is_added_as_itself_and_held_out_wins():
+    add(f"path,label,split\nb.png,a,Train\nb.png,a,test\n{FILES[0]},a,Train\n".replace("data/", ""), as_=None)
+    assert rows("SELECT parse_filename(path), split FROM images ORDER BY 1") == [
+        ("a 1.png", "labeled"),
+        ("b.png", "test"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["a|b", "c"],
+        ["a;b", "c"],
+        ["a,b", "c"],
+        ["a, b", "a"],
+        ["a b", "a", "b"],
+        ["a+b", "a", "b"],
+        ["a/b", "a", "b"],
+        ["a and b", "a", "b"],
+        ["a_b", "a", "b"],
+        ["['a' 'b']"],
+        ["('a', 'b')"],
+        ["{a,b}"],
+        ["[0 1]"],
+        ["16 0", "7"],
+        ['{"choices": ["a", "b"]}'],
+        ["haze primary", "clear primary", "clear primary water", "haze primary water", "clear water", "cloudy"],
+    ],
+    ids=lambda written: written[0],
+)
+def test_several_classes_in_a_cell_are_refused_in_any_spelling(written):
+    with pytest.raises(LabelError, match="multi-label"):
+        resolve_labels(written)
+
+
+def test_names_of_several_words_are_not_multi_label():
+    names = [
+        "T-shirt/top",
+        "sea lion",
+        "sea",
+        "lion",
+        "red fox",
+        "fox",
+        "Pepper,_bell",
+        "tench, Tinca",
+        "[unknown]",
+        "A+",
+    ]
+    assert resolve_labels(names) == {name: name for name in names}
+    assert resolve_labels(["a;b"], classes=read_class_table(["a;b", "c"])) == {"a;b": "a;b"}
+
+
+@pytest.mark.parametrize(
+    ("written", "table", "expected"),
+    [
+        ("0 1 2", ["1", "2", "3"], ["1", "2", "3"]),
+        ("1 2 3", ["1", "2", "3"], ["1", "2", "3"]),
+        ("1.0 2.0 NA -1.0", {1: "cat", 2: "dog"}, ["cat", "dog", None, None]),
+        ("cat #N/A", ["cat", "dog"], ["cat", None]),
+        ("1 2", ["1", "2", "3"], "could be the class of that name"),
+        ("0 dog", ["cat", "dog"], "one kind throughout"),
+        ("1 2", ["cat", "dog"], "count its names from 0"),
+    ],
+)
+def test_numbers_map_to_names_for_the_whole_column_or_not_at_all(written, table, expected):
+    if isinstance(expected, str):
+        with pytest.raises(LabelError, match=expected):
+            resolve_labels(written.split(), classes=read_class_table(table))
+    else:
+        assert list(resolve_labels(written.split(), classes=read_class_table(table)).values()) == expected
+
+
+def test_a_spreadsheets_error_is_no_label_and_na_is_pointed_out():
+    notes = add("path,label\nb.png,NA\nmy photos/a 1.png,#N/A\n").notes
+    assert labels_by_file() == {"b.png": "NA", "a 1.png": None}
+    assert any("NA is taken as a class" in note for note in notes)
+
+
+def test_metadata_keeps_its_meaning():
+    add(
+        "path,label,v,firmware,price,taken,site\n"
+        "b.png,a,1.1,2.10,1.50,2024-01-01T11:00:00+09:00,Z\u00fcrich\n"
+        "my photos/a 1.png,a,1.10,2.20,2.25,2024-01-01 04:00:00Z,Zu\u0308rich\u200b\n"
+    )
+    assert rows("SELECT v, firmware, price, site FROM images WHERE taken >= '2024-01-01 12:00:00+09'") == [
+        ("1.10", "2.20", 2.25, "Z\u00fcrich")
+    ]
+
+
+@pytest.mark.parametrize("name", ["list.jsonl", "list.json"])
+def test_deep_json_is_refused(name):
+    with pytest.raises(NslabelsError, match="nested too deeply"):
+        add('{"path": "b.png", "n": ' + "[" * 5000 + "]" * 5000 + "}", f"data/{name}")

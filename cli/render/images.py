@@ -1,20 +1,54 @@
-"""What `add` and `retire` did."""
+"""What `add` found and did."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 import nslabels
-from nslabels.cli.output import Commands, short_path
+from nslabels.cli.output import MAX_ROWS, Commands, print_table, short_path
 from nslabels.cli.render.inspection import next_step
-from nslabels.errors import listing
+from nslabels.errors import listing, printable
 
 if TYPE_CHECKING:
     from nslabels.sources.add import Added
 
+_MAX_POOL_LABELS = 10
+
 
 def add(result: Added) -> Commands:
-    parts = [f"Added {result.added:,} images to {short_path(result.store)} as {result.split}."]
+    _print_classes(result)
+    print(printable(" ".join(_summary(result))))
+    if result.dry_run:
+        return []
+    status = nslabels.status(store=result.store)
+    scorable = status.promoted and result.split in ("val", "test")
+    following = ["eval", "--split", result.split] if scorable else next_step(status)
+    return [["sql", "FROM failures"], following] if result.failed else [following]
+
+
+def _print_classes(result: Added) -> None:
+    classes = result.classes
+    if not len(classes):
+        print("Found no classes.")
+        return
+    only_pool = list(result.found) == ["unlabeled"]
+    count = f"{len(classes):,} class" if len(classes) == 1 else f"{len(classes):,} classes"
+    print(f"Found {count}, kept only for inspection since this is the pool:" if only_pool else f"Found {count}:")
+    examples = pa.array(map(short_path, classes["example"].to_pylist()), pa.string())
+    shown = classes.drop_columns(["example"]).append_column("example", examples)
+    print_table(shown, _MAX_POOL_LABELS if only_pool else MAX_ROWS)
+
+
+def _summary(result: Added) -> list[str]:
+    found = listing(f"{count:,} {split}" for split, count in result.found.items()) or "0"
+    if result.dry_run:
+        parts = [f"Found {found} images. This was a dry run, so nothing was written."]
+    elif len(result.found) > 1:
+        parts = [f"Found {found} images, and added {result.added:,} to {short_path(result.store)}."]
+    else:
+        parts = [f"Added {result.added:,} images to {short_path(result.store)} as {result.split}."]
     if result.held_out:
         parts.append(f"Held {result.held_out:,} out as val.")
     if result.known:
@@ -24,8 +58,4 @@ def add(result: Added) -> Commands:
     if result.ignored:
         kinds = listing(f"{count:,} {kind}" for kind, count in result.ignored.items())
         parts.append(f"Ignored {sum(result.ignored.values()):,} other files: {kinds}.")
-    print(" ".join(parts))
-    status = nslabels.status(store=result.store)
-    scorable = status.promoted and result.split in ("val", "test")
-    following = ["eval", "--split", result.split] if scorable else next_step(status)
-    return [["sql", "FROM failures"]] * bool(result.failed) + [following]
+    return parts

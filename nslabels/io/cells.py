@@ -37,6 +37,10 @@ _COMPATIBILITY_FORMS = re.compile(r"[\ufb00-\ufb06\uff10-\uff19\uff21-\uff3a\uff
 
 _WHOLE = r"[-+]?(?:0|[1-9]\d{0,17})"
 _REAL = rf"{_WHOLE}|(?:{_WHOLE}|-)?\.\d+(?:[eE][-+]?\d+)?|{_WHOLE}[eE][-+]\d+"
+_ZONED_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(?:Z| ?UTC|[-+]\d\d(?::?\d\d)?)"
+_IDENTIFIER = re.compile(
+    r"version|firmware|release|(^|_)(ver|fw|rev|build|id|code|no|plot|lot|batch|group|site|section|patient)(_|$)"
+)
 _LOCAL_DATE = rf"\d{{1,2}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{2,4}}.*|\d{{4}}[/.]\d{{1,2}}[/.]\d{{1,2}}.*"
 
 
@@ -62,26 +66,46 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
-def typed(cells: pa.ChunkedArray, title: str, notes: list[str]) -> pa.ChunkedArray:
-    """A column of text as numbers or booleans, if all of it is. Leading zeros keep it text."""
+def typed(cells: pa.ChunkedArray, name: str, where: str, notes: list[str]) -> pa.ChunkedArray:
+    """Return the text column `name` as numbers, booleans or times with a zone, if all of it is and nothing is lost."""
+    title = f"Column {name} of {where}"
+    errors = [cell for cell in cells.filter(_matches(cells, "[#<].*|Err:.*")).unique().to_pylist() if is_error(cell)]
+    cells = pc.if_else(pc.is_in(cells, pa.array(errors, pa.string())), None, cells)
     plain = _plain_digits(cells)
     if _all(plain, _WHOLE):
         return pc.utf8_ltrim(plain, "+").cast(pa.int64())
     if _all(cells, "(?i:true|false)"):
         return pc.equal(pc.utf8_lower(cells), "true")
-    if _all(plain, _REAL):
-        return plain.cast(pa.float64())
-    dotted = pc.replace_substring(plain, ",", ".")
-    if _all(dotted, _REAL) and _all(plain, r"[^.]*") and not _all(plain, r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}"):
-        return dotted.cast(pa.float64())
+    if _all(plain, _ZONED_TIME):
+        with suppress(pa.ArrowInvalid):
+            return pc.replace_substring_regex(plain, " ?UTC$", "Z").cast(pa.timestamp("us", "UTC"))
 
-    if _all(plain, _LOCAL_DATE):
+    dotted = pc.replace_substring(plain, ",", ".")
+    may_be_thousands = _all(plain, r"[^,]*|[-+]?[1-9]\d{0,2},\d{3}")
+    if _all(plain, _REAL) or (_all(dotted, _REAL) and _all(plain, r"[^.]*") and not may_be_thousands):
+        changed = _changed_as_number(dotted, name)
+        if changed is None:
+            return dotted.cast(pa.float64())
+        notes.append(f"{title} stays text, since {changed} would not be the same as a number.")
+    elif _all(plain, _LOCAL_DATE):
         notes.append(f"{title} stays text, so it won't sort by date. Write dates like 2026-01-31.")
     elif not _all(plain, r"\d+") and pc.mean(_matches(dotted, _REAL).cast(pa.int8()), min_count=0).as_py() >= 0.5:
         odd = cells.filter(pc.invert(_matches(dotted, _REAL)))
         example = odd[0] if len(odd) else cells.filter(pc.match_substring(cells, ","))[0]
         notes.append(f"{title} stays text, since {example} is not plainly a number. Write numbers like -1234.5.")
     return cells
+
+
+def _changed_as_number(cells: pa.ChunkedArray, name: str) -> str | None:
+    """Return a cell that floating point would change: a long id, or a version such as 1.10."""
+    distinct = cells.unique().drop_null()
+    changed = distinct.filter(_matches(distinct, r"[-+]?\d{16,}"))
+    if not len(changed):
+        decimals = pc.utf8_length(pc.replace_substring_regex(distinct, r"^[^.]*\.?", "")).unique()
+        if len(decimals) == 1 and not _IDENTIFIER.search(name):  # measurements, written to a fixed precision
+            return None
+        changed = distinct.filter(_matches(distinct, r"\d+\.\d+0"))
+    return str(changed[0]) if len(changed) else None
 
 
 def _matches(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:

@@ -51,7 +51,7 @@ def _label_studio(task: Record) -> Iterator[Record]:
     # A label that was imported with the task is not the annotator's.
     data = {f"imported_{name}" if name == "label" else name: value for name, value in task["data"].items()}
     for annotation in annotations:
-        answers = defaultdict(list)
+        answers = defaultdict[str, list[str]](list)
         for result in annotation["result"]:
             chosen = result.get("value", {}).get(result.get("type"))
             if isinstance(chosen, list) and result["type"] != "textarea":

@@ -26,9 +26,9 @@ MULTI_LABEL_HINT = (
 
 _WHOLE_NUMBER = re.compile(r"(-1|\d+)([.,]0)?", re.ASCII)
 # Between names these always part them. `Pepper,_bell` is a comma and a space in a folder's name.
-_SEPARATOR = re.compile(r"[|;\t\r\n\uff1b\u3001]|,(?![ _])")
+_SEPARATOR = re.compile(r"[|;\t\uff1b\u3001]|,(?![ _])")
 # These also occur inside names, such as `T-shirt/top`, so the parts must be classes too.
-_PUNCTUATION = re.compile(r",|\uff0c|\+|&|/| and ")
+_PUNCTUATION = re.compile(r",|\uff0c|\+|&|/| and |[\r\n]")
 
 
 class LabelError(ValueError):
@@ -82,7 +82,7 @@ def resolve_labels(
         refuse_multi_label(names, spelling)
     for value, name in names.items():
         if name and CONTROL.search(name):
-            raise LabelError(value, f"label {name!r} has a control character in it", "Remove it.")
+            raise LabelError(value, f"label {name!r} has a line break or a control character in it", "Remove it.")
     spelling |= {class_name(name): name for name in known}
     return {value: name and spelling.get(name, name) for value, name in names.items()}
 

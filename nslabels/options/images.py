@@ -1,32 +1,47 @@
 """The options of the commands that add images."""
 
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
-from nslabels.errors import require
+from nslabels.errors import NslabelsError, listing, require
 from nslabels.options.base import Location, Option, Options
 
 SOURCES = "Lists, archives and datasets"
+LABELS = "Labels"
 Split = Literal["labeled", "unlabeled", "val", "test"]
 
 
 @dataclass(frozen=True)
 class AddOptions(Options):
-    """Register images. A labelled folder has one sub-folder for each class. Run it again to add what is new."""
+    """Register images, and show the classes found. Run it again to add what is new.
 
-    examples = ("nslabels add train/ --as labeled", "nslabels add list.csv --as labeled --val-fraction 0.2")
+    Labels come from class folders, a list, or the files' names. A dataset's root gives each split as itself.
+    """
+
+    examples = (
+        "nslabels add train/ --as labeled",
+        "nslabels add dataset/ --dry-run",
+        "nslabels add list.csv --as labeled --val-fraction 0.2",
+    )
 
     source: Annotated[
         Location | Any,
         Option(
-            "A folder, here or on S3; a CSV, TSV, JSON Lines or Parquet list of paths; a zip or tar, or a folder of "
-            "them; or a Hugging Face dataset: saved, as Parquet, a hub name with --split, or in Python the object."
+            "A folder, here or on S3; a list of paths (CSV, text, JSON, Parquet or .xlsx); a zip or tar, or a folder "
+            "of them; or a Hugging Face dataset: saved, as Parquet, or a hub name with --split. In Python also a "
+            "dataset, a DataFrame or a list of paths."
         ),
     ]
     _: KW_ONLY
     as_: Annotated[
-        Split | None, Option("What the images are for. Default: unlabeled. Known images move only if this is given.")
+        Split | None,
+        Option(
+            "What the images are for. Default: unlabeled, but a labelled dataset's train, val and test are each added "
+            "as itself. Known images move only if this is given."
+        ),
     ] = None
+    dry_run: Annotated[bool, Option("Show the classes and splits that are found, and write nothing.")] = False
     val_fraction: Annotated[
         float | None, Option("The share of each class of a labelled source to hold out as val.", above=0, below=1)
     ] = None
@@ -43,27 +58,56 @@ class AddOptions(Options):
     image_column: Annotated[
         str | None, Option("The column of images or paths. Default: found by its type or name.", SOURCES)
     ] = None
-    label_column: Annotated[
-        str | None, Option("The column of labels. Default: found by its type or name.", SOURCES)
-    ] = None
-    classes: Annotated[
-        Location | None,
-        Option("A file of class names, one on each line, for labels that are numbers from 0.", SOURCES, metavar="FILE"),
-    ] = None
     root: Annotated[
         Location | None,
-        Option("The folder that a list's relative paths start from. Default: the list's own.", SOURCES, metavar="DIR"),
+        Option("The folder that has a list's files. Default: the list's own.", SOURCES, metavar="DIR"),
     ] = None
     skip_missing: Annotated[
         bool, Option("Record a list's missing files as failures, instead of refusing the list.", SOURCES)
     ] = False
+    label_column: Annotated[str | None, Option("The column of labels. Default: found by its type or name.", LABELS)] = (
+        None
+    )
+    classes: Annotated[
+        Location | Any | None,
+        Option(
+            "The class names, for labels that are ids: one on each line, counting from 0, or a table of id and name.",
+            LABELS,
+            metavar="FILE",
+        ),
+    ] = None
+    labels_from: Annotated[
+        Location | None,
+        Option(
+            "Where the labels are, if a source has several: folders, filenames, or one of the lists in it.",
+            LABELS,
+            metavar="WHERE",
+        ),
+    ] = None
+    class_level: Annotated[
+        int | None,
+        Option("Which level of nested folders names the classes: 1 is the top, and -1 holds the images.", LABELS),
+    ] = None
+    label_pattern: Annotated[
+        str | None,
+        Option("A regular expression whose first group finds the class in a file's name.", LABELS, metavar="REGEX"),
+    ] = None
 
     def check(self) -> None:
         require(
             self.val_fraction is None or self.as_ == "labeled",
             "--val-fraction holds out part of a labelled source: add --as labeled.",
         )
-        require(
-            self.group is None or self.val_fraction or self.as_ in ("val", "test"),
-            "--group says what to hold out whole: use it with --val-fraction, --as val or --as test.",
-        )
+        require(self.class_level != 0, "--class-level counts from 1, or back from -1.")
+        places = {
+            "--label-column": self.label_column and "list",
+            "--class-level": self.class_level and "folders",
+            "--label-pattern": self.label_pattern and "filenames",
+            "--labels-from": self.labels_from if self.labels_from in (None, "folders", "filenames") else "list",
+        }
+        given = {flag: place for flag, place in places.items() if place}
+        require(len(set(given.values())) < 2, f"{listing(given)} name different places for the labels. Give one.")
+        try:
+            re.compile(self.label_pattern or "")
+        except re.error as error:
+            raise NslabelsError(f"--label-pattern is not a regular expression: {error}.") from None

@@ -8,14 +8,16 @@ from typing import Any
 import pyarrow as pa
 
 from nslabels.errors import listing, require
-from nslabels.io.cells import CONTROL, class_name
+from nslabels.io.class_files import ClassTable
+from nslabels.io.labels import LABEL_COLUMNS
+from nslabels.options.images import Split
 
-LABEL_NAMES = ("label", "labels", "class", "class_name", "category")
+LABEL_NAMES = LABEL_COLUMNS
 
 
 @dataclass(slots=True)
 class Entry:
-    """One would-be image."""
+    """One file or row of a source, which may become an image."""
 
     path: str  # within its source
     label: str | None
@@ -27,6 +29,8 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """Images that are added together, to one split."""
+
     location: str  # a folder of loose files, or else whatever goes before an entry's path
     loose: bool  # otherwise the store keeps the bytes
     entries: Iterable[Entry]
@@ -36,37 +40,35 @@ class Source:
     metadata: pa.Schema = field(default_factory=lambda: pa.schema([]))
     ignored: Counter[str] = field(default_factory=Counter)  # by extension
     notes: list[str] = field(default_factory=list)
+    classes: frozenset[str] = frozenset()  # those of its whole dataset that are known before the entries are read
+    split: Split | None = None  # what its dataset says that it is for, where each split is added as itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a source: the options of `add`, which see."""
+    """How to read a source. Those from `split` on are the options of `add`."""
 
     needs_labels: bool = False
+    by_split: bool = False  # a dataset's own splits may each be added as itself
+    known_classes: frozenset[str] = frozenset()
     split: str | None = None
     config: str | None = None
     streaming: bool = False
     image_column: str | None = None
     label_column: str | None = None
-    classes: list[str] | None = None
+    classes: ClassTable | None = None
+    labels_from: str | None = None
+    class_level: int | None = None
+    label_pattern: str | None = None
     root: str | None = None
     skip_missing: bool = False
 
-    def allow_only(self, kind: str, *names: str) -> None:
-        """Refuse options that mean nothing for this kind of source."""
-        given = [name for name, value in vars(self).items() if value and name not in ("needs_labels", *names)]
-        hint = " To say what the images are for, use --as." if "split" in given else ""
-        require(not given, f"{listing('--' + name.replace('_', '-') for name in given)} can't be used on {kind}.{hint}")
+    @property
+    def labels_in_paths(self) -> bool:
+        """Whether the user has said that the classes are in the names of folders or files."""
+        return bool(self.labels_from in ("folders", "filenames") or self.class_level or self.label_pattern)
 
-    def class_of(self, value: object) -> str | None:
-        """A label cell's class. With `classes`, a number is a position in them. Raises ValueError."""
-        if value is None or value == "" or value != value:
-            return None
-        text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-        if CONTROL.search(text):
-            raise ValueError(f"label {text!r} has a line break or another control character in it")
-        if self.classes and text not in self.classes:
-            if not (text.isdecimal() and int(text) < len(self.classes)):
-                raise ValueError(f"label {text} is not one of the {len(self.classes):,} in --classes")
-            return self.classes[int(text)]
-        return class_name(text)
+    def refuse(self, kind: str, *names: str) -> None:
+        """Refuse these options, which mean nothing for this kind of source."""
+        given = ["--" + name.replace("_", "-") for name in names if getattr(self, name)]
+        require(not given, f"{listing(given)} can't be used on {kind}.")

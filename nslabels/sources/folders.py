@@ -1,70 +1,89 @@
-"""Folders of image files: flat, nested, or one sub-folder for each class."""
+"""Folders of image files, on this machine or on S3."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nslabels import fs
-from nslabels.errors import require
+from nslabels.errors import NslabelsError, require
+from nslabels.io.text import InputFile
 from nslabels.sources import layout
-from nslabels.sources.entries import Entry, ReadOptions, Source
+from nslabels.sources.entries import Entry
+from nslabels.sources.tree import Tree
+
+MAX_DEPTH = 100
 
 
-def read_folder(path: Path, reading: ReadOptions, skip: Path) -> Source:
-    """An image's class is the name of the first folder below `path`. `skip` is the store, should it be inside."""
-    reading.allow_only("a folder of images")
-    if path.is_file():
-        require(layout.is_image(path.name), f"{path} is not an image, a list of images, an archive or a dataset.")
-        require(not reading.needs_labels, "A single file has no class. Add the folder that holds the class folders.")
-        entry = layout.entry(path.name, None, False)
-        return Source(location=str(path.parent), loose=True, entries=[entry], total=1)
-    return _images(str(path), lambda: walk(path, skip), reading, {})
+class FolderTree(Tree):
+    """A folder on this machine. `skip` is the store, should it be inside."""
+
+    def __init__(self, path: Path, skip: Path) -> None:
+        super().__init__(str(path), str(path), loose=True)
+        self._path = path
+        self._skip = skip
+        # Counting first gives the progress bar its total, and finds a wrong folder before anything is written.
+        for name in self.names():
+            self.count(name)
+
+    def names(self) -> Iterator[str]:
+        return walk(self._path, self._skip)
+
+    def file(self, name: str) -> InputFile:
+        return InputFile(self._path / name)
+
+    def entries(self, folders: set[str], wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+        return ((name, layout.entry(name)) for name in self.names() if wanted(name) and layout.is_image(name))
 
 
-def read_remote_folder(folder: str, reading: ReadOptions) -> Source:
-    reading.allow_only("a folder on S3")
-    fs.require_bucket(folder)
-    require(
-        not fs.is_file(folder),
-        f"{folder} is a file. From S3, add a folder of images; or download a list, whose paths may start with s3://.",
-    )
-    stamps = {name: (size, mtime) for name, size, mtime in fs.items(folder)}
-    return _images(folder, stamps.keys, reading, stamps)
+class RemoteTree(Tree):
+    """A folder on S3."""
 
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder, folder, loose=True)
+        fs.require_bucket(folder)
+        require(
+            not fs.is_file(folder),
+            f"{folder} is a file. From S3, add a folder of images; or download a list, whose paths may start with "
+            "s3://.",
+        )
+        self._stamps = {name: (size, mtime) for name, size, mtime in fs.items(folder)}
+        for name in self._stamps:
+            self.count(name)
 
-def _images(
-    folder: str, names: Callable[[], Iterable[str]], reading: ReadOptions, stamps: dict[str, tuple[int, int]]
-) -> Source:
-    # Counting first gives the progress bar its total, and finds a wrong folder before anything is written.
-    ignored, folders = Counter[str](), Counter[str | None]()
-    for name in names():
-        if layout.is_image(name):
-            folders[layout.first_folder(name)] += 1
-        else:
-            ignored[layout.kind_of(name)] += 1
-    layout.require_images(folder, folders.total(), ignored)
-    if reading.needs_labels:
-        layout.require_classes(folder, folders, "Add each of them on its own.")
+    def names(self) -> Iterator[str]:
+        return iter(self._stamps)
 
-    def entries() -> Iterator[Entry]:
-        for name in filter(layout.is_image, names()):
-            entry = layout.entry(name, layout.first_folder(name), reading.needs_labels)
-            entry.stamp = stamps.get(name)
-            yield entry
+    def file(self, name: str) -> InputFile:
+        return InputFile(Path(name), fs.read(f"{self.location}/{name}"))
 
-    return Source(location=folder, loose=True, entries=entries(), total=folders.total(), whole=("",), ignored=ignored)
+    def entries(self, folders: set[str], wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+        for name, stamp in self._stamps.items():
+            if wanted(name) and layout.is_image(name):
+                yield name, Entry(name, None, stamp=stamp)
 
 
 def walk(folder: Path, skip: Path, base: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Each file's path below the top folder, in name order. Links are followed, but not in circles."""
+    """Yield each file's path below the top folder, in name order. Links are followed, but not in circles."""
     real = folder.resolve()
     if real in above or real == skip:
         return
-    with os.scandir(folder) as found:
-        children = sorted(found, key=lambda child: child.name)
+    if len(above) > MAX_DEPTH:
+        raise NslabelsError(f"The folders in {above[0]} are nested more than {MAX_DEPTH} deep. Add a lower one.")
+    try:
+        with os.scandir(folder) as found:
+            children = sorted(found, key=lambda child: child.name)
+    except OSError as error:
+        if base and layout.kind_of(base) == layout.HIDDEN:
+            return
+        raise NslabelsError(f"Can't list the folder {layout.escaped(str(folder))}: {error.strerror}.") from None
     for child in children:
-        if child.is_dir():
+        if child.is_symlink():
+            is_folder = os.path.isdir(child)
+            is_file = os.path.isfile(child) or not os.path.exists(child)  # a broken link becomes a failure
+        else:
+            is_folder = child.is_dir()
+            is_file = child.is_file()  # a pipe is neither, and would hang us
+        if is_folder:
             yield from walk(Path(child), skip, f"{base}{child.name}/", (*above, real))
-        elif child.is_file() or not os.path.exists(child):  # a broken link is a failure; a pipe would hang us
+        elif is_file:
             yield base + child.name

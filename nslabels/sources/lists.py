@@ -1,117 +1,174 @@
-"""Lists of image paths with labels and any other columns: CSV, TSV, JSON Lines or Parquet."""
+"""A list of image files as a source: a table in a file or in memory, or paths in Python."""
 
 import os
-import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from nslabels.errors import listing, require
-from nslabels.io import cells, paths
-from nslabels.io.table_reader import LINE, Sheet
-from nslabels.limits import check_classes
-from nslabels.sources import layout, metadata
-from nslabels.sources.entries import LABEL_NAMES, Entry, ReadOptions, Source
+from nslabels import fs
+from nslabels.errors import NslabelsError, require
+from nslabels.io import paths, table_reader
+from nslabels.io.cells import class_name
+from nslabels.io.text import InputFile
+from nslabels.sources import layout, locate, splits
+from nslabels.sources.entries import Entry, ReadOptions, Source
+from nslabels.sources.folders import walk
+from nslabels.sources.image_list import ImageList, is_class_file, open_list, read_list
+from nslabels.sources.path_labels import PathLabels
+
+_LIST_FOLDERS = {"annotation", "annotations", "labels", "lists", "manifests", "meta", "metadata", "splits", "csv"}
+_MAX_SEARCHED = 5_000_000  # files
 
 
-def read_list(path: Path, reading: ReadOptions) -> Source:
-    """The whole list is checked before anything is added."""
-    reading.allow_only("a list of files", "split", "image_column", "label_column", "classes", "root", "skip_missing")
-    sheet = Sheet(path, [reading.image_column] if reading.image_column else paths.COLUMN_NAMES)
-    label = sheet.choose(reading.label_column, LABEL_NAMES, "--label-column")
+def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Source]:
+    """Return the sources in a list. The whole of it is checked before anything is added."""
+    reading.refuse("a list of files", "config", "streaming")
     require(
-        label or not reading.needs_labels,
-        f"Found no labels in {path}. Name their column with --label-column: {listing(sheet.columns)}.",
+        reading.labels_from in (None, "folders", "filenames"),
+        "For a list, --labels-from takes folders or filenames. To name a column, use --label-column.",
     )
-    rows = _one_split(sheet, sheet.read(), reading)
-    lines = rows[LINE].to_pylist()
-    labels: list[str | None] = _labels(sheet, rows[label], lines, reading) if label else [None] * len(rows)
-
-    written = sheet.required_text(rows, sheet.key)
-    files = paths.absolute(written, paths.base_on_disk(written, path, reading.root)).to_pylist()
-    found = paths.all_on_disk(files)
-    missing = {row for row, file in enumerate(found) if file is None}
-    files = [spelt or file for spelt, file in zip(found, files, strict=True)]
-    advice = "Paths are read from the list's own folder; name another with --root"
-    if missing and (len(missing) == len(files) or not reading.skip_missing):
-        problems = [(lines[row], f"no file {written[row]}") for row in sorted(missing)]
-        raise sheet.error(problems, advice + (", or pass --skip-missing." if len(missing) < len(files) else "."))
-
     notes: list[str] = []
-    extra = _metadata(sheet, rows.drop_columns(list({LINE, sheet.key, label} - {None})), notes)
-    details = extra.to_pylist() if extra.num_columns else [{}] * len(rows)
-    first = _first_mentions(sheet, files, labels, details, lines)
+    reader = open_list(table, reading)
+    labelled = reading.needs_labels or (reading.by_split and "split" in reader.columns)
+    listed = read_list(reader, reading, _class_files(table), notes, labelled=labelled)
+    files, missing = _find_files(listed, reading, store, notes)
+    first = listed.first_rows(list(files))
     if len(first) < len(files):
-        notes.append(f"{len(files) - len(first):,} rows of {path.name} repeat earlier ones, and count once.")
+        notes.append(f"{len(files) - len(first):,} rows of {reader.path.name} repeat earlier ones, and count once.")
+    require(all(layout.escaped(file) == file for file in first), f"A path in {reader.path} is not UTF-8. Rename it.")
     folder = paths.common_folder(pa.array(files))
 
-    def entries() -> Iterator[Entry]:
-        for row in first:
-            problem = f"there is no such file ({sheet.place(lines[row])})" if row in missing else None
+    labels = listed.labels
+    only_paths = set(reader.columns) <= {reader.key, "id", "split"}
+    if reading.labels_in_paths or (reading.needs_labels and only_paths):
+        labels = _labels_in_paths(str(reader.path), files, folder, reading, notes)
+        if not any(labels):
+            raise NslabelsError(f"Found no labels in {reader.path}, nor classes in its paths. Add a column `label`.")
+    elif reading.needs_labels and not listed.label_column:
+        raise listed.no_labels()
+
+    split_of: dict[str, str | None] = {}
+    for file, name in zip(files, listed.splits, strict=True):
+        asked = name and reading.split and splits.matching(reading.split, [name])
+        split_of[file] = name if file not in split_of else splits.most_held_out([split_of[file], name])
+        if asked and splits.role_of(split_of[file] or "") not in ("val", "test"):
+            split_of[file] = name
+    has_labels: dict[str | None, bool] = {}
+    for file, row in first.items():
+        has_labels[split_of[file]] = has_labels.get(split_of[file], False) or labels[row] is not None
+    plan = splits.plan_splits(reader.path, has_labels, reading, notes)
+    require(
+        not reading.needs_labels or any(has_labels[name] for name in plan),
+        f"No row of {reader.path} has a label. Leave out --as to add its images to the pool.",
+    )
+    _check_missing(listed, {row for row in missing if split_of[files[row]] in plan}, len(files), reading)
+    details = listed.details()
+
+    def entries(rows: list[int]) -> Iterator[Entry]:
+        for row in rows:
+            problem = f"there is no such file ({reader.place(listed.lines[row])})" if row in missing else None
             yield Entry(files[row][len(folder) :], labels[row], None, details[row], problem)
 
-    return Source(
-        location=paths.unslashed(folder),
-        loose=True,
-        entries=entries(),
-        total=len(first),
-        states_labels=label is not None,
-        metadata=extra.schema,
-        notes=notes,
-    )
+    sources: list[Source] = []
+    for role, names in splits.grouped_by_role(plan):
+        rows = [row for file, row in first.items() if split_of[file] in names]
+        sources.append(
+            Source(
+                location=paths.unslashed(folder),
+                loose=True,
+                entries=entries(rows),
+                total=len(rows),
+                states_labels=any(labels),
+                metadata=listed.metadata.schema,
+                notes=[] if sources else notes,
+                classes=frozenset(filter(None, labels)),
+                split=role,
+            )
+        )
+    return sources
 
 
-def _one_split(sheet: Sheet, rows: pa.Table, reading: ReadOptions) -> pa.Table:
-    names = cells.text(rows["split"]) if "split" in sheet.columns else pa.array([], pa.string())
-    layout.choose_split(sheet.path, names.unique().drop_null().to_pylist(), reading.split, reading.needs_labels)
-    return rows if reading.split is None else rows.filter(pc.equal(names, reading.split))
+def _class_files(table: Any) -> Iterator[InputFile]:
+    """Yield the files beside a list that may name its classes."""
+    if isinstance(table, Path):
+        for path in sorted(table.parent.iterdir()):
+            if path != table and is_class_file(path.name) and path.suffix in table_reader.SUFFIXES and path.is_file():
+                yield InputFile(path)
 
 
-def _labels(sheet: Sheet, column: pa.ChunkedArray, lines: list[int], reading: ReadOptions) -> list[str | None]:
-    values = cells.text(column).to_pylist()
-    distinct, classes = set(values) - {None}, dict[str | None, str | None]({None: None})
-    check_classes(len(distinct), str(sheet.path))
-    # Class numbers come out of pandas as 1.0 when some are missing. Among them -1 means none, except beside +1 alone.
-    numbered = all(re.fullmatch(r"(-1|\d+)(\.0)?", value) for value in distinct)
-    signs = {value.removesuffix(".0") for value in distinct} == {"-1", "1"} and not reading.classes
-    for value in distinct:
-        try:
-            if re.fullmatch(r"\[.*[\"',].*\]|\[\d*\]", value):
-                raise ValueError(f"label {value} is a list, and an image has one class")
-            name = value.removesuffix(".0") if numbered else value
-            classes[value] = None if name == "-1" and not signs else reading.class_of(name)
-        except ValueError as error:
-            raise sheet.error([(lines[values.index(value)], str(error))], "Mend the row.") from None
-    require(
-        not reading.needs_labels or any(classes.values()),
-        f"No row of {sheet.path} has a label. Leave out --as to add its images to the pool.",
-    )
-    return [classes[value] for value in values]
+def _find_files(listed: ImageList, reading: ReadOptions, store: Path, notes: list[str]) -> tuple[list[str], set[int]]:
+    """Return each row's file as the disk spells it, and the rows whose files are missing."""
+    written = pa.chunked_array([list(map(locate.plain_path, listed.written))], pa.string())
+    files = paths.absolute(written, paths.base_on_disk(written, listed.reader.path, reading.root)).to_pylist()
+    found = paths.all_on_disk(files)
+    lookup = locate.DiskLookup()
+    try:
+        for row, file in enumerate(files):
+            if found[row] is None and not fs.is_remote(file):
+                twins = lookup.find(file)
+                if len(twins) > 1:
+                    raise locate.AmbiguousPath(row, twins)
+                found[row] = twins[0] if twins else None
+        if not any(found) and not fs.is_remote(reading.root or files[0]):
+            found = _search(listed, reading, store, notes)
+    except locate.AmbiguousPath as error:
+        raise listed.ambiguous(error, "Name the images' folder with --root, or give whole paths in the list.") from None
+
+    missing = {row for row, file in enumerate(found) if file is None}
+    if len(missing) == len(files):
+        _check_missing(listed, missing, len(files), reading)
+    # A missing file is recorded beside those that were found, wherever they turned out to be.
+    folder = os.path.dirname(next(filter(None, found)))
+    moved = not any(file == spelt for file, spelt in zip(files, found, strict=True))
+    unfound = [os.path.join(folder, os.path.basename(file)) if moved else file for file in files]
+    return [spelt or file for spelt, file in zip(found, unfound, strict=True)], missing
 
 
-def _metadata(sheet: Sheet, rows: pa.Table, notes: list[str]) -> pa.Table:
-    columns = {}
-    for name, column in zip(rows.column_names, rows.columns, strict=True):
-        if not sheet.typed:
-            column = cells.typed(column, f"Column {name} of {sheet.path.name}", notes)
-        if column.null_count < len(column) and (kind := metadata.stored_type(column.type)):
-            columns[name] = column.cast(kind, safe=False)
-    return pa.table(columns)
+def _search(listed: ImageList, reading: ReadOptions, store: Path, notes: list[str]) -> list[str | None]:
+    """Look for a list's files anywhere below `--root`, or below its own folder."""
+    top = Path(fs.resolve(reading.root or listed.reader.path.parent))
+    if not reading.root and top.name.lower() in _LIST_FOLDERS:
+        top = top.parent
+    try:
+        index = locate.FileIndex(filter(layout.is_image, islice(walk(top, store), _MAX_SEARCHED)))
+    except NslabelsError:  # a folder that can't be listed
+        return [None] * len(listed.written)
+    found = index.match(listed.written, "", listed.roles(""), listed.labels, trusted=reading.root is not None)
+    if example := next(((row, file) for row, file in enumerate(found) if file), None):
+        row, file = example
+        notes.append(f"The list's files were found below {top}: {listed.written[row]} is {layout.escaped(file)}.")
+    return [file and str(top / file) for file in found]
 
 
-def _first_mentions(
-    sheet: Sheet, files: list[str], labels: list[str | None], details: list[dict[str, Any]], lines: list[int]
-) -> list[int]:
-    first: dict[str, int] = {}
-    problems = []
-    for row, file in enumerate(files):
-        earlier = first.setdefault(file, row)
-        if labels[row] != labels[earlier]:
-            other = f"{labels[earlier]} on {sheet.unit} {lines[earlier]}"
-            problems.append((lines[row], f"{os.path.basename(file)} is labelled {labels[row]} here and {other}"))
-    if problems:
-        raise sheet.error(problems, "An image has one class: remove a row.")
-    return list(first.values())
+def _check_missing(listed: ImageList, missing: set[int], rows: int, reading: ReadOptions) -> None:
+    if not missing or (reading.skip_missing and len(missing) < rows):
+        return
+    if len(missing) < rows:
+        hint = "Paths are read from the list's own folder; name another with --root, or pass --skip-missing."
+    elif reading.root:
+        hint = f"No image below {reading.root} has such a name, with or without its extension. Check --root."
+    elif locate.is_absolute(listed.written[0]):
+        hint = "These paths are absolute, and not on this machine. Name the folder that has the files with --root."
+    else:
+        hint = "Paths are read from the list's own folder; name another with --root."
+    if not listed.reader.has_header and 0 in missing:
+        hint += " If the first line is a header, name the column of paths with --image-column."
+    raise listed.error(missing, lambda row: f"no file {listed.written[row]}", hint)
+
+
+def _labels_in_paths(
+    where: str, files: list[str], top: str, reading: ReadOptions, notes: list[str]
+) -> list[str | None]:
+    if reading.root and top.startswith(root := os.path.join(fs.resolve(reading.root), "")):
+        top = root
+    elif class_name(os.path.basename(paths.unslashed(top))) in reading.known_classes:  # all are of one class
+        top = os.path.join(os.path.dirname(paths.unslashed(top)), "")
+    names = [file[len(top) :] for file in files]
+    folders = layout.find_splits(Counter(map(layout.folder_of, names)), reading)
+    labels = PathLabels(where, folders, lambda: names, reading, notes, strict=True)
+    labels.try_file_names()
+    return list(map(labels.of, names))

@@ -1,5 +1,6 @@
 """Files and folders, on this machine or on S3. A place is an absolute path, or `s3://bucket/key` with no end slash."""
 
+import errno
 import os
 import re
 import shutil
@@ -74,6 +75,11 @@ def require_writable(store: str) -> None:
         is_writable(store),
         f"{store} is read-only, and this command writes to the store. Name a writable one, or a copy, with --store.",
     )
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Return whether an error is from a full disk or quota. Lance's have no error number, so it goes by the words."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def lance_options(place: str) -> dict[str, str] | None:

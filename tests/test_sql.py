@@ -1,3 +1,7 @@
+import json
+import signal
+import subprocess
+import sys
 import tempfile
 
 import numpy as np
@@ -8,7 +12,8 @@ from hypothesis import strategies as st
 import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
-from nslabels.relations.sql import RELATIONS, define_relations
+from nslabels.cli import main
+from nslabels.relations.definitions import RELATIONS, define_relations
 from nslabels.relations.views import Views
 from nslabels.store import Store
 from nslabels.store.connection import connect
@@ -138,3 +143,101 @@ def test_bad_statements_change_nothing(taught, statement, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.sql(statement)
     assert snapshot() == before
+
+
+ENDLESS = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r)"
+
+
+def printed(monkeypatch, capsys, *words):
+    monkeypatch.setattr(sys, "argv", ["nslabels", *words])
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert not stopped.value.code
+    return capsys.readouterr().out
+
+
+def test_endless_sql_is_refused_wherever_it_is_given(taught, monkeypatch):
+    monkeypatch.setenv("NSLABELS_SQL_SECONDS", "0.3")
+    count = f"{ENDLESS} SELECT count(*) FROM r"
+    before = snapshot()
+    for command in (
+        lambda: nslabels.sql(count),
+        lambda: nslabels.query(f"id < ({count})"),
+        lambda: nslabels.query(weight=f"({count})"),
+        lambda: nslabels.show(f"id < ({count})"),
+        lambda: nslabels.export(f"{ENDLESS} FROM r", "rows.parquet"),
+    ):
+        with pytest.raises(NslabelsError, match=r"was stopped after .* NSLABELS_SQL_SECONDS"):
+            command()
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("statement", ["FROM range(1000000000000)", "SELECT list(range) FROM range(1000000000000)"])
+def test_huge_sql_is_refused(monkeypatch, statement):
+    add_tiny([0])
+    monkeypatch.setenv("NSLABELS_SQL_GB", "0.05")
+    with pytest.raises(NslabelsError, match=r"needs more than .* NSLABELS_SQL_GB"):
+        nslabels.sql(statement)
+
+
+def test_the_command_streams_its_rows(monkeypatch, capsys):
+    add_tiny([0])
+    assert "(200 of more than 100,000 rows" in printed(monkeypatch, capsys, "sql", "FROM range(1000000000000)")
+    assert "(200 of 40,000 rows" in printed(monkeypatch, capsys, "sql", "FROM range(40000)")
+    rows = json.loads(printed(monkeypatch, capsys, "sql", "FROM range(40000)", "--json"))["rows"]
+    assert rows == [{"range": number} for number in range(40_000)]
+    assert printed(monkeypatch, capsys, "sql", "FROM range(0)", "--format", "json") == "[]\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_a_statement(monkeypatch, number):
+    add_tiny([0])
+    monkeypatch.setenv("NSLABELS_SQL_SECONDS", "1000")
+    statement = f"{ENDLESS} SELECT n FROM r WHERE n < 0"
+    # It says when the statement is about to run, and takes Ctrl-C even if the tests were started in the background.
+    program = """if True:
+        import signal, threading, nslabels.cli, nslabels.relations.sql as sql
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        define = sql.define_relations
+        sql.define_relations = lambda *given: (define(*given), threading.Timer(0.3, print, ["running"]).start())
+        nslabels.cli.script()"""
+    words = [sys.executable, "-uc", program, "sql", statement, "--format", "csv"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        try:
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (128 + number, b"")
+
+
+def test_sigterm_ends_a_process_that_is_stuck_in_native_code():
+    program = """if True:
+        import hashlib, os, signal, threading
+        from nslabels import signals
+        signals._NOTICE_SECONDS = 0.1
+        signals.own_process()
+        signal.signal(signal.SIGTERM, signals.exit_by_exception)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 128 + signal.SIGTERM
+
+
+def test_control_codes_in_names_never_reach_the_terminal(monkeypatch, capsys):
+    name = "a\x1b[2J\x9b\r"
+    add_tiny(range(2), location=name)
+    for _ in range(2):
+        store_iteration(range(2), peaked([0, 1], [0.9] * 2, 2), [name, "b"])
+    for words in (
+        ["query", f"label <> '{name}x'", "--out", f"{name}.lance"],
+        ["query", f"label <> '{name}x'", "--explain"],
+        ["status"],
+        ["drift", "1", "2"],
+        ["show", "--out", f"{name}.html"],
+        ["sql", "FROM latest"],
+        ["sql", "FROM latest", "--json"],
+    ):
+        text = printed(monkeypatch, capsys, *words)
+        assert "[2J" in text and not set(text) & set("\x1b\x9b\r"), words
+    assert name in printed(monkeypatch, capsys, "sql", "FROM latest", "--format", "csv")  # which is data

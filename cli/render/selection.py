@@ -1,28 +1,34 @@
-"""Labels that were written, selected or exchanged."""
+"""What `query` selected, and the rows of `sql`."""
 
 from __future__ import annotations
 
+import json
 import sys
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from nslabels.cli.output import (
     MAX_CLASSES,
+    MAX_ROWS,
     Commands,
+    escaped_stdout,
     percentages,
-    print_json,
     print_table,
     short_path,
     with_interval,
 )
 from nslabels.errors import require
 from nslabels.io.cells import FORMULAS
-from nslabels.io.table_writer import distinct, write_csv, write_parquet
+from nslabels.io.table_writer import distinct, plain, write_csv, write_parquet
 from nslabels.options.selection import SqlOptions
 
 if TYPE_CHECKING:
     from nslabels.selection.query import Selection
+
+_MAX_COUNTED = 100_000  # rows: a table is not worth computing to its end just to count it
 
 
 def query(result: Selection) -> Commands:
@@ -51,22 +57,56 @@ def query(result: Selection) -> Commands:
 
 
 def print_sql(options: SqlOptions, *, as_json: bool) -> None:
-    from nslabels.relations.sql import sql
+    """Print a statement's rows as they are computed, so that memory does not grow with the result."""
+    from nslabels.relations.sql import stream
 
-    _write(sql(options), "object" if as_json else options.format)
+    is_parquet = options.format == "parquet" and not as_json
+    require(not (is_parquet and sys.stdout.isatty()), "Parquet is binary. Send it to a file: add `> result.parquet`.")
+    with stream(options) as unread:
+        # Most errors come with the first batch, and should come before any output.
+        rows = pa.RecordBatchReader.from_batches(unread.schema, chain(list(islice(unread, 1)), unread))
+        if is_parquet:
+            write_parquet(rows, sys.stdout.buffer)
+            return
+        rows = rows.cast(pa.schema(map(_printable_field, rows.schema)))
+        if as_json:
+            print(f'{{"columns": {json.dumps(distinct(rows.schema.names))}, "rows": ', end="")
+            _print_json_rows(rows, end="}\n")
+        elif options.format == "json":
+            _print_json_rows(rows, end="\n")
+        elif options.format == "csv":
+            # In a file or a pipe, CSV is data, and keeps every character.
+            with escaped_stdout() if sys.stdout.isatty() else nullcontext():
+                write_csv(rows, sys.stdout, FORMULAS)
+        else:
+            with escaped_stdout():
+                _print_first_rows(rows)
 
 
-def _write(table: pa.Table, format: str) -> None:
-    """`format` is one of the `sql` command's, or `object` for `--json`."""
-    for place, field in enumerate(table.schema) if format != "parquet" else ():
-        if pa.types.is_timestamp(field.type) and field.type.unit == "ns":  # which Python's datetime can't hold
-            table = table.set_column(place, field.name, table[place].cast(pa.string()))
-    if format == "table":
-        print_table(table)
-    elif format == "csv":
-        write_csv(table.to_reader(10_000), sys.stdout, FORMULAS)
-    elif format == "parquet":
-        require(not sys.stdout.isatty(), "Parquet is binary. Send it to a file: add `> result.parquet`.")
-        write_parquet(table.to_reader(), sys.stdout.buffer)
-    else:
-        print_json(table if format == "json" else {"columns": distinct(table.column_names), "rows": table})
+def _printable_field(field: pa.Field) -> pa.Field:
+    """Return a field as text if it is a timestamp in nanoseconds, which Python's datetime can't hold."""
+    return field.with_type(pa.string()) if pa.types.is_timestamp(field.type) and field.type.unit == "ns" else field
+
+
+def _print_json_rows(rows: pa.RecordBatchReader, end: str) -> None:
+    separator = ""
+    print("[", end="")
+    for batch in filter(len, rows):
+        print(separator + json.dumps(plain(pa.Table.from_batches([batch])))[1:-1], end="")
+        separator = ", "
+    print("]", end=end)
+
+
+def _print_first_rows(rows: pa.RecordBatchReader) -> None:
+    first = []
+    count = 0
+    for batch in rows:
+        if count < MAX_ROWS:
+            first.append(batch.slice(0, MAX_ROWS - count))
+        count += len(batch)
+        if count > _MAX_COUNTED:
+            break
+    print_table(pa.Table.from_batches(first, rows.schema))
+    if count > MAX_ROWS:
+        total = f"more than {_MAX_COUNTED:,}" if count > _MAX_COUNTED else f"{count:,}"
+        print(f"({MAX_ROWS} of {total} rows; --format csv or --json has them all)")

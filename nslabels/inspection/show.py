@@ -5,10 +5,9 @@ from nslabels.inspection import contact_sheet, gallery
 from nslabels.options.inspection import ShowOptions
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import NO_DISTANCES, check_predicate
-from nslabels.relations.sql import explained
+from nslabels.relations.sandbox import sandbox
 from nslabels.relations.views import Views
 from nslabels.store import Store
-from nslabels.store.connection import connect
 from nslabels.store.images import GONE, Images
 
 _ORDERS = {
@@ -24,7 +23,7 @@ def show(options: ShowOptions) -> contact_sheet.Sheet:
     """Make a contact sheet, with each image's label, confidence and history."""
     opened, destination = Store.open(options.store), gallery.check_destination(options.out, contact_sheet.SUFFIXES)
     source, images = opened.iteration(options.iteration), Images(opened)
-    with connect() as db, explained("The predicate"):
+    with sandbox(images, "The predicate") as db:
         views = Views(db, images, options.predicate)
         views.create("shown", views.labels([source]))
         check_predicate(views, options.predicate, "shown", source)

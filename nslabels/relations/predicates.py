@@ -5,7 +5,7 @@ import re
 import duckdb
 
 from nslabels.errors import require
-from nslabels.relations.sql import define_relations
+from nslabels.relations.definitions import define_relations
 from nslabels.relations.views import Views
 from nslabels.store.records import Iteration
 

@@ -4,6 +4,7 @@ import re
 
 import pyarrow as pa
 
+from nslabels.errors import require
 from nslabels.store.connection import Connection, Relation, define, identifier, literal, register
 from nslabels.store.images import GONE, SCHEMA, Images, prefixes
 from nslabels.store.labels import SCHEMA as LABELS
@@ -25,6 +26,7 @@ class Views:
     """
 
     def __init__(self, db: Connection, images: Images, text: str = "", *, selecting: bool = False) -> None:
+        require(not re.search(r"[\ud800-\udfff]", text), "The SQL is not valid UTF-8. Check the terminal's encoding.")
         self.db = db
         self.images = images
         self.store = images.store

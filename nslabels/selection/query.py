@@ -1,18 +1,19 @@
 """`query`: filter and balance an iteration into a manifest."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels import fs
+from nslabels.maintenance import jobs
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.selection import QueryOptions
 from nslabels.progress import Reporter
 from nslabels.relations.predicates import check_number, check_predicate
-from nslabels.relations.sql import explained
+from nslabels.relations.sandbox import sandbox
 from nslabels.relations.views import Views
 from nslabels.selection import filters, leaks, summary
 from nslabels.selection.alignment import align_pool
@@ -22,7 +23,7 @@ from nslabels.selection.pool import Pool, define_pool, define_teacher_labels
 from nslabels.selection.script import Script
 from nslabels.sources.lazy import read_unread
 from nslabels.store import Store, manifests
-from nslabels.store.connection import Relation, connect, register
+from nslabels.store.connection import Relation, register
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration, Manifest
 
@@ -65,18 +66,23 @@ class _Plan:
 def query(options: QueryOptions) -> Selection:
     """Select pool images for a student to train on."""
     store = Store.open(options.store)
+    dry_run = options.dry_run or options.explain
+    with nullcontext() if dry_run else jobs.writing(store.path):
+        return _select(store, options, dry_run=dry_run)
+
+
+def _select(store: Store, options: QueryOptions, *, dry_run: bool) -> Selection:
     reporter = Reporter(options.progress)
     iteration = store.iteration(options.iteration)
-    dry_run = options.dry_run or options.explain
     destination = None
     if not dry_run:
-        fs.require_writable(store.path)
         destination = None if options.out is None else manifests.check_destination(store, options.out)
         _screen_pool(store, iteration, reporter)
     manifest = None
     thresholds = None
-    with connect() as db, explained(_subject(options.weight)):
-        views = Views(db, Images(store), _user_text(options.predicate, options.weight), selecting=True)
+    images = Images(store)
+    with sandbox(images, _subject(options.weight)) as db:
+        views = Views(db, images, _user_text(options.predicate, options.weight), selecting=True)
         plan = _plan(views, iteration, options, reporter)
         classes = summary.by_class(plan.pool.classes, plan.cuts)
         for text in _warnings(plan, classes, options):
@@ -120,8 +126,9 @@ def current_manifest(store: Store, options: QueryOptions) -> Manifest | None:
 
 def check_expressions(store: Store, predicate: str | None, weight: str | None) -> None:
     """Refuse now what `query` would refuse of any iteration to come."""
-    with connect() as db, explained(_subject(weight)):
-        views = Views(db, Images(store), _user_text(predicate, weight), selecting=True)
+    images = Images(store)
+    with sandbox(images, _subject(weight)) as db:
+        views = Views(db, images, _user_text(predicate, weight), selecting=True)
         _check(views, define_teacher_labels(views, []), predicate, weight, None)
 
 

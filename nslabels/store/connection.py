@@ -7,13 +7,17 @@ from typing import NewType
 
 import duckdb
 
+from nslabels.signals import interruptible
+
 Connection = duckdb.DuckDBPyConnection
 # The name of a table or view on a connection. Whoever defines one returns it, and whoever reads one is given it.
 Relation = NewType("Relation", str)
+_SPILL_RATIO = 4
 
 
 @contextmanager
-def connect() -> Iterator[Connection]:
+def connect(max_memory: int | None = None) -> Iterator[Connection]:
+    """Open a connection. With `max_memory`, in bytes, what it may spill to disk is capped too."""
     with (
         tempfile.TemporaryDirectory(prefix="nslabels-") as spill,
         duckdb.connect(
@@ -27,10 +31,15 @@ def connect() -> Iterator[Connection]:
             }
         ) as db,
     ):
+        if max_memory:
+            available = db.execute("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()[0][0]
+            db.execute(f"SET memory_limit = '{min(max_memory, available)}B'")
+            db.execute(f"SET max_temp_directory_size = '{_SPILL_RATIO * max_memory}B'")
         # With the machine's own time zone, a predicate on a timestamp would select other rows elsewhere.
         db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         db.execute("SET enable_external_access = false; SET lock_configuration = true")
-        yield db
+        with interruptible(db.interrupt):
+            yield db
 
 
 def register(db: Connection, name: str, rows: object) -> Relation:

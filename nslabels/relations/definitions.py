@@ -1,0 +1,70 @@
+"""The relations that users' SQL can name."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow as pa
+
+from nslabels.errors import NslabelsError
+from nslabels.options.base import Location
+from nslabels.options.selection import DEFAULT_MANIFEST
+from nslabels.relations import catalog
+from nslabels.relations.drift import define_drift
+from nslabels.relations.views import Views
+from nslabels.store import Store, failures, manifests
+from nslabels.store.connection import define, literal, register
+
+# The relations that are small enough to build whole. A new one needs only a line here.
+_TABLES: dict[str, Callable[[Store], pa.Table]] = {
+    "classes": catalog.classes,
+    "iterations": catalog.iterations,
+    "models": catalog.models,
+    "manifests": catalog.manifests,
+    "runs": catalog.runs,
+    "metrics": catalog.metrics,
+    "robustness": catalog.robustness,
+    "failures": lambda store: failures.read(store).select(["path", "reason"]),
+}
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_TABLES)
+
+
+def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
+    """Define the relations that `text` may use. Opening the rest would cost time for nothing."""
+    store = views.store
+    words = set(re.findall(r"\w+", text.lower()))
+    if words & {"show", "information_schema"}:
+        words |= set(RELATIONS)
+    words -= views.defined
+    views.defined |= words
+    if "labels" in words:
+        views.create("labels", views.labels(store.complete_iterations()))
+    if "latest" in words:
+        views.create("latest", views.labels(store.complete_iterations()[-1:]))
+    if "drift" in words:
+        define_drift(views)
+    if "manifest" in words:
+        views.create("manifest", _manifest_rows(views, manifest))
+    for name in words & _TABLES.keys():
+        views.db.register(name, _TABLES[name](store))
+
+
+def _manifest_rows(views: Views, location: Location | None) -> str:
+    store = views.store
+    stored = store.kept_manifests()
+    try:
+        if location is None and stored and not Path(DEFAULT_MANIFEST).exists():
+            chosen = stored[-1]
+        else:
+            chosen = manifests.identify(store, location or DEFAULT_MANIFEST)
+    except NslabelsError as error:
+        # `manifest` is a column too, so fail only if the relation is read.
+        columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
+        return f"SELECT {columns} WHERE error({literal(str(error))})"
+    rows = register(views.db, "_manifest", manifests.open_manifest(store, chosen))
+    if aliases := store.class_changes.aliases:  # a manifest keeps the class names that it was made with
+        former = define(views.db, "former_names", list(aliases))
+        current = define(views.db, "current_names", list(aliases.values()))
+        label = f"coalesce({current}[list_position({former}, label)], label)"
+        return views.with_path(f"SELECT * REPLACE ({label} AS label) FROM {rows}")
+    return views.with_path(f"FROM {rows}")

@@ -1,5 +1,8 @@
+import errno
+import os
 import shutil
 import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import lancedb
@@ -9,7 +12,8 @@ import nslabels
 from helpers import CLASSES, add_tiny, make_folder, picture, rows, save_teacher, snapshot, stop_at, write
 from nslabels import NslabelsError
 from nslabels.cli import main
-from nslabels.store import labels
+from nslabels.maintenance import jobs
+from nslabels.store import labels, tables
 from nslabels.trainer import checkpoint
 
 QUICK = {"steps": 3, "batch_size": 8, "device": "cpu"}
@@ -30,7 +34,7 @@ def test_verify_finds_one_flipped_bit_or_a_lost_file_anywhere(taught):
     assert nslabels.verify(images=True).ok and snapshot() == before
     tables = {path.name.split("_")[0]: path for path in Path("nslabels.db").glob("*.lance")}
     files = [min(table.glob("data/*")) for table in tables.values()] + list(Path("nslabels.db/models").glob("*/*"))
-    assert len(files) == 9
+    assert len(files) >= 9
     for file in files:
         whole = file.read_bytes()
         for damage in (flip_a_bit, Path.unlink):
@@ -100,6 +104,7 @@ def test_gc_shows_first_and_spares_what_may_be_running(untidy):
 
 
 def test_a_writer_whose_work_gc_has_taken_stops(taught, monkeypatch):
+    monkeypatch.setattr(jobs, "watch", lambda _: nullcontext(False))  # as on a file system with no locks
     monkeypatch.setattr(labels, "COMMIT_SECONDS", 0)
 
     def collect(event):
@@ -143,3 +148,134 @@ def test_a_model_keeps_the_ids_that_it_trained_on(taught):
     assert nslabels.eval("student", split="test").trained_on == 30
     with pytest.raises(NslabelsError, match="no complete iteration 1"):
         nslabels.gc(1)
+
+
+def add_archive(name="photos", seed=5):
+    """Add labelled images of which the store then has the only copy. Returns the archive's bytes."""
+    archive = Path(shutil.make_archive(name, "zip", make_folder(name, dict.fromkeys(CLASSES, 2), seed)))
+    nslabels.add(archive, as_="labeled")
+    data = archive.read_bytes()
+    archive.unlink()
+    shutil.rmtree(name)
+    return data
+
+
+@pytest.mark.parametrize("with_inventory", [True, False])
+def test_verify_notices_any_lost_table(taught, with_inventory):
+    add_archive()
+    write("pool/broken.png", b"")
+    nslabels.add("pool")
+    nslabels.correct(write("fixes.csv", b"path,label\npool/red/00.png,blue\n"))
+    nslabels.infer(embeddings=True, keep_crops=True)
+    nslabels.query()
+    folders = sorted(Path("nslabels.db").glob("*.lance"))
+    assert {"answers", "blobs", "crops", "failures", "features"} < {path.stem.split("_")[0] for path in folders}
+    if not with_inventory:  # as in an older store, where only what can't be rebuilt is known to have been there
+        shutil.rmtree("nslabels.db/.tables")
+        essential = ("catalog", "images", "decisions", "blobs", "labels", "manifest", "features")
+        folders = [path for path in folders if path.name.startswith(essential)]
+    assert nslabels.verify().ok
+    for folder in folders:
+        folder.rename("aside")
+        (problem,) = nslabels.verify().problems["problem"].to_pylist()
+        assert folder.name in problem
+        Path("aside").rename(folder)
+
+
+def test_a_lost_cache_or_iteration_can_be_given_up(taught):
+    nslabels.infer(embeddings=True, keep_crops=True)
+    for pattern in ("crops_*", "features_*", "labels_1.lance"):
+        shutil.rmtree(next(Path("nslabels.db").glob(pattern)))
+    assert len(nslabels.verify().problems) == 3
+    nslabels.gc(1, yes=True)
+    assert nslabels.verify().ok
+    nslabels.infer(embeddings=True, keep_crops=True)
+    nslabels.gc(crops=True, features=True, yes=True)
+    assert not [*Path("nslabels.db").glob("crops_*"), *Path("nslabels.db").glob("features_*")] and nslabels.verify().ok
+
+
+@pytest.mark.parametrize(
+    "lost", ["images.lance", "images.lance/_versions", "images.lance/_refs", "newest images", "newest catalog"]
+)
+def test_gc_on_a_partial_copy_removes_nothing_that_the_whole_store_needs(taught, lost):
+    add_archive()
+    if lost != "newest images":
+        nslabels.query()
+    path = Path("nslabels.db", lost)
+    if lost.startswith("newest"):
+        path = min(Path("nslabels.db", f"{lost.split()[1]}.lance/_versions").glob("*.manifest"))
+    path.rename("aside")
+    with suppress(NslabelsError):
+        nslabels.gc(idle=0, yes=True)
+    Path("aside").rename(path)
+    assert nslabels.verify(images=True).problems.to_pylist() == []
+
+
+def test_gc_keeps_the_images_of_an_unfinished_add_until_they_are_added_again(taught):
+    shutil.copytree("nslabels.db", "before")
+    archive = add_archive()
+    (blobs,) = Path("nslabels.db").glob("blobs_*")
+    blobs.rename(Path("before", blobs.name))
+    shutil.rmtree("nslabels.db")
+    Path("before").rename("nslabels.db")
+    assert "only copy of 6 images" in nslabels.gc(idle=0, yes=True).kept[0] and blobs.exists()
+    nslabels.add(write("photos.zip", archive), as_="labeled")
+    nslabels.gc(idle=0, yes=True)
+    assert not blobs.exists() and nslabels.verify(images=True).ok
+
+
+def test_gc_spares_all_that_a_running_command_may_use(taught):
+    for _ in range(3):
+        nslabels.infer()
+    nslabels.query(iteration=2)
+    results = []
+
+    def collect(event):
+        if getattr(event, "task", "") == "Training" and not results:
+            results.append(nslabels.gc(1, 2, 3, 4, manifests=True, idle=0, yes=True))
+
+    student = nslabels.train("manifest.lance", progress=collect, **QUICK)
+    assert results[0].items["what"].to_pylist() == ["iteration 1"] and "another command" in results[0].kept[-1]
+    assert nslabels.verify().ok and nslabels.eval(student.name).images == 30
+    assert "iteration 2" in nslabels.gc(2, manifests=True, yes=True).items["what"].to_pylist()
+
+
+def test_gc_frees_a_full_disk(taught, monkeypatch):
+    nslabels.query()
+    nslabels.infer()
+    capacity, write_table = size(), tables.write
+
+    def unless_full(uri, table):
+        if size() >= capacity:
+            raise OSError(f"LanceError(IO): {os.strerror(errno.ENOSPC)} (os error 28)")
+        return write_table(uri, table)
+
+    monkeypatch.setattr(tables, "write", unless_full)
+    assert nslabels.gc(1, manifests=True, idle=0, yes=True).bytes > 0
+    assert rows("SELECT iteration FROM iterations") == [(2,)] and nslabels.verify().ok
+
+
+def test_a_read_only_store_is_read_by_readers_and_refused_at_once_by_writers(taught, monkeypatch):
+    nslabels.query()
+    access = os.access  # which is what tells, since root could write to it whatever its permissions
+    monkeypatch.setattr(os, "access", lambda path, mode: "nslabels.db" not in str(path) and access(path, mode))
+    before = snapshot("nslabels.db")
+    for command in (nslabels.status, nslabels.drift, nslabels.show, nslabels.report, nslabels.verify, nslabels.gc):
+        command()
+    assert nslabels.query(dry_run=True).images == nslabels.export("manifest.lance", "chosen.csv").rows == 90
+    assert len(nslabels.ManifestDataset("manifest.lance")) == 90 and nslabels.eval().images == 30
+    for command in (
+        lambda: nslabels.add("pool"),
+        lambda: nslabels.retire("pool"),
+        lambda: nslabels.correct("chosen.csv"),
+        lambda: nslabels.import_("chosen.csv"),
+        lambda: nslabels.gc(yes=True),
+        nslabels.query,
+        nslabels.train,
+        nslabels.infer,
+        nslabels.embed,
+        nslabels.run,
+    ):
+        with pytest.raises(NslabelsError, match="is read-only"):
+            command()
+    assert snapshot("nslabels.db") == before

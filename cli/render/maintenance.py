@@ -1,4 +1,4 @@
-"""The state of the store."""
+"""What `verify` found, and what `gc` removed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def verify(result: Verified) -> Commands:
         print("Nothing is damaged.")
     else:
         print_table(result.problems)
-        print(f"Found {len(result.problems):,} problems. Restore those files from a copy, or make them again.")
+        print(
+            f"Problems: {len(result.problems):,}. Restore those files from a copy. Or give up a lost iteration with "
+            "`nslabels gc N --manifests --yes`, and a lost cache with `nslabels gc --yes`."
+        )
     return []
 
 

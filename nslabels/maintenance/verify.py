@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from nslabels import fs
 from nslabels.errors import first_line, listing
+from nslabels.maintenance.expected import PRIMARY, blob_tables, expected_tables, lacks_last_commit
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.maintenance import VerifyOptions
 from nslabels.progress import Reporter
-from nslabels.store import Store, crops, embeddings, labels, location_of, manifests, model_files, tables
+from nslabels.store import Store, labels, location_of, manifests, model_files, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, Images
 from nslabels.store.reader import ImageReader
@@ -20,11 +21,14 @@ from nslabels.store.records import Iteration, Manifest, Model
 from nslabels.threads import cores, map_ahead
 
 _IMAGES_AT_ONCE = 256
+_ROWS_AT_ONCE = 4096
 Problems = Iterator[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verified(NotebookDisplay):
+    """What `verify` checked, and what it found damaged."""
+
     ok: bool
     checked: dict[str, int]  # how many files, iterations, manifests, models and images
     problems: pa.Table  # what, problem
@@ -32,34 +36,78 @@ class Verified(NotebookDisplay):
 
 
 def verify(options: VerifyOptions) -> Verified:
-    """Check the digests of every table, manifest and model. Damage is returned, not raised, and nothing is changed."""
-    audit = _Audit(Reporter(options.progress))
+    """Check every table, manifest and model. Damage is returned, not raised, and nothing is changed."""
+    place = location_of(options.store)
+    verifier = _Verifier(Reporter(options.progress))
     # The catalogue says what else there should be, so it is trusted only once it has been checked.
-    catalog = f"{location_of(options.store)}/catalog.lance"
-    audit.check("catalog", lambda: audit.table(catalog, None) if tables.find(catalog) else iter(()))
-    if not audit.problems:
-        audit.everything(Store.open(options.store), options.images)
-    if audit.unrecorded:
-        audit.reporter.note(
-            f"{audit.unrecorded:,} files have no digest, being from format 1 or from another program. They were read "
-            "through, and iterations' ids and manifests' rows were checked, but other damage in them can go unseen."
+    if fs.is_folder(f"{place}/images.lance") or tables.find(f"{place}/catalog.lance"):
+        verifier.check_table("catalog", f"{place}/catalog.lance")
+    if not verifier.problems:
+        verifier.check_store(Store.open(options.store), with_images=options.images)
+    if verifier.without_digest:
+        verifier.reporter.note(
+            f"{verifier.without_digest:,} files have no digest, being from format 1 or from another program. They were "
+            "read through, and iterations' ids and manifests' rows were checked, but other damage can go unseen."
         )
     return Verified(
-        ok=not audit.problems,
-        checked=audit.counts | {"files": len(audit.seen)},
-        problems=pa.Table.from_pylist(audit.problems, pa.schema({"what": pa.string(), "problem": pa.string()})),
-        notes=audit.reporter.notes,
+        ok=not verifier.problems,
+        checked=verifier.counts | {"files": len(verifier.files)},
+        problems=pa.Table.from_pylist(verifier.problems, pa.schema({"what": pa.string(), "problem": pa.string()})),
+        notes=verifier.reporter.notes,
     )
 
 
-class _Audit:
-    def __init__(self, reporter: Reporter) -> None:
-        self.reporter, self.unrecorded = reporter, 0
-        self.problems: list[dict[str, str]] = []
-        self.seen: set[str] = set()
-        self.counts = dict.fromkeys(["iterations", "manifests", "models", "images"], 0)
+class _Verifier:
+    """Collects problems. Each file is read once, and each lost table is reported once."""
 
-    def check(self, what: str, problems: Callable[[], Problems]) -> None:
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self.problems: list[dict[str, str]] = []
+        self.files: set[str] = set()
+        self.without_digest = 0
+        self.counts = dict.fromkeys(["iterations", "manifests", "models", "images"], 0)
+        self._missing: set[str] = set()
+
+    def check_store(self, store: Store, *, with_images: bool) -> None:
+        for expected in dict.fromkeys(expected_tables(store)):
+            self.check_table(expected.what, store.uri(expected.table), expected.version)
+        self._check_if_sound("images", partial(self._blobs, store))
+        for name in PRIMARY:
+            if self._is_sound(name) and lacks_last_commit(store, name):
+                self.reporter.note(
+                    f"{store.uri(name)} lacks its last commit. After a power cut that is harmless, since the commit "
+                    "was never reported done. If this store is a copy, copy that table again."
+                )
+        for iteration in store.complete_iterations():
+            self._check_if_sound(f"iteration {iteration.number}", partial(_iteration, store, iteration))
+            self.counts["iterations"] += 1
+        for manifest in store.catalog.all(Manifest):
+            if manifest.has_ids:
+                self._check_if_sound(f"manifest {manifest.number}", partial(_manifest, store, manifest))
+                self.counts["manifests"] += 1
+        for model in store.catalog.all(Model):
+            self._check(f"model {model.name}", partial(_model, store, model))
+            self.counts["models"] += 1
+        if unfinished := [each for each in store.catalog.all(Iteration) if not each.complete and not each.removed]:
+            numbers = listing(iteration.number for iteration in unfinished)
+            self.reporter.note(f"Unfinished, and so not in use: iteration {numbers}.")
+            for iteration in unfinished:
+                self._check(f"iteration {iteration.number}", partial(self._if_committed, store.uri(iteration.table)))
+        if with_images:
+            self._check_if_sound("images", partial(self._image_files, store))
+
+    def check_table(self, what: str, uri: str, version: int | None = None) -> None:
+        self._check(what, partial(self._table, uri, version))
+
+    def _is_sound(self, what: str) -> bool:
+        return all(problem["what"] != what for problem in self.problems)
+
+    def _check_if_sound(self, what: str, problems: Callable[[], Problems]) -> None:
+        """Check something's contents, unless its files are already known to be damaged."""
+        if self._is_sound(what):
+            self._check(what, problems)
+
+    def _check(self, what: str, problems: Callable[[], Problems]) -> None:
         try:
             found = list(problems())
         except (KeyboardInterrupt, SystemExit):
@@ -68,84 +116,67 @@ class _Audit:
             found = [f"can't be read: {first_line(error)}"]
         self.problems += [{"what": what, "problem": problem} for problem in found]
 
-    def everything(self, store: Store, with_images: bool) -> None:
-        iterations, models = store.complete_iterations(), store.catalog.all(Model)
-        selections = [manifest for manifest in store.catalog.all(Manifest) if manifest.has_ids]
-        pinned = {record.images_version for record in (*iterations, *selections, *models)}  # type: ignore[attr-defined]
-        for version in [*sorted(pinned), *([None] if fs.is_folder(store.uri("images")) else [])]:
-            self.check("images", partial(self._images_table, store, version))
-        for name in fs.children(store.path):
-            if name.startswith(("answers_", "failures", crops.PREFIX)):
-                self.check(name, partial(self._if_committed, f"{store.path}/{name}"))
-        for iteration in iterations:
-            self.check(f"iteration {iteration.number}", partial(self._iteration, store, iteration))
-        for manifest in selections:
-            self.check(f"manifest {manifest.number}", partial(self._manifest, store, manifest))
-        for model in models:
-            self.check(f"model {model.name}", partial(self._model, store, model))
-        self.counts |= {"iterations": len(iterations), "manifests": len(selections), "models": len(models)}
-        if waiting := [other for other in store.catalog.all(Iteration) if not other.complete and not other.removed]:
-            self.reporter.note(f"Unfinished, and so not in use: iteration {listing(each.number for each in waiting)}.")
-            for iteration in waiting:
-                self.check(f"iteration {iteration.number}", partial(self._if_committed, store.uri(iteration.table)))
-        if with_images:
-            self.check("images", partial(self._image_files, store))
-
-    def table(self, uri: str, version: int | None) -> Problems:
-        table, unrecorded = tables.get(uri, version), 0
-        for name, wanted in tables.digests(table).items():
-            if (path := f"{uri}/data/{name}") not in self.seen:
-                self.seen.add(path)
-                unrecorded += wanted is None
+    def _table(self, uri: str, version: int | None) -> Problems:
+        if uri in self._missing:
+            return
+        table = tables.find(uri)
+        if table is None:
+            self._missing.add(uri)
+            yield f"{uri} is missing"
+            return
+        if version is not None:
+            table = tables.get(uri, version)
+        without_digest = 0
+        for name, digest in tables.digests(table).items():
+            if (path := f"{uri}/data/{name}") not in self.files:
+                self.files.add(path)
+                without_digest += digest is None
                 if not fs.is_file(path):
                     yield f"{path} is missing"
-                elif wanted and fs.digest(path) != wanted:
+                elif digest and fs.digest(path) != digest:
                     yield f"{path} has changed"
-        for _ in table.to_batches(batch_size=_IMAGES_AT_ONCE * 16) if unrecorded else ():
-            pass
-        self.unrecorded += unrecorded
+        if without_digest:
+            self.without_digest += without_digest
+            for _ in table.to_batches(batch_size=_ROWS_AT_ONCE):
+                pass
 
     def _if_committed(self, uri: str) -> Problems:
-        return self.table(uri, None) if tables.find(uri) else iter(())
+        if tables.find(uri):
+            yield from self._table(uri, None)
 
-    def _images_table(self, store: Store, version: int | None) -> Problems:
-        damage = list(self.table(store.uri("images"), version) if version else self._if_committed(store.uri("images")))
-        yield from damage
-        if version is None and not damage:
-            for name in Images(store).read(["blobs"], "blobs IS NOT NULL")["blobs"].unique().to_pylist():
-                yield from self.table(store.uri(name), None)
-
-    def _iteration(self, store: Store, iteration: Iteration) -> Problems:
-        if damage := list(self.table(store.uri(iteration.table), iteration.version)):
-            yield from damage
-            return
-        table = labels.open_labels(store, iteration)
-        if table.count_rows() != iteration.images or labels.id_digest(table) != iteration.id_digest:
-            yield f"it does not have the {iteration.images:,} images that were recorded"
-        elif not tables.ById(table).distinct:
-            yield "it has an image twice"
-        if iteration.embeddings:
-            yield from self.table(store.uri(embeddings.table_name(iteration)), None)
-
-    def _manifest(self, store: Store, manifest: Manifest) -> Problems:
-        damage = list(self.table(store.uri(manifest.table), manifest.version))
-        if not damage and manifests.digest_of(manifests.open_manifest(store, manifest)) != manifest.digest:
-            damage.append("its rows have changed")
-        yield from damage
-        if not manifest.removed:
-            yield from self.table(store.uri(store.iteration(manifest.iteration).table), manifest.labels_version)
-
-    def _model(self, store: Store, model: Model) -> Problems:
-        folder = store.model_folder(model.name)
-        yield from (f"{folder}/{name} is missing or has changed" for name in model_files.damaged(folder, model))
-        lost = (number for number in model.manifests if not store.catalog.get(Manifest, number).has_ids)
-        yield from (f"the ids of manifest {number}, which it trained on, have been removed" for number in lost)
+    def _blobs(self, store: Store) -> Problems:
+        for name in blob_tables(Images(store)):
+            yield from self._table(store.uri(name), None)
 
     def _image_files(self, store: Store) -> Problems:
         images = Images(store)
         ids = images.ids(f"split <> '{GONE}'")
+        if not len(ids):
+            return
         chunks = np.array_split(ids, len(ids) // _IMAGES_AT_ONCE + 1)
-        for files in map_ahead(ImageReader(images).read, chunks, min(cores(), 16)) if len(ids) else ():
+        for files in map_ahead(ImageReader(images).read, chunks, min(cores(), 16)):
             yield from (f"{file.path} {file.reason}" for file in files if isinstance(file, Failure))
             self.counts["images"] += len(files)
             self.reporter.advance("Checking", self.counts["images"], len(ids))
+
+
+def _iteration(store: Store, iteration: Iteration) -> Problems:
+    table = labels.open_labels(store, iteration)
+    if table.count_rows() != iteration.images or labels.id_digest(table) != iteration.id_digest:
+        yield f"it does not have the {iteration.images:,} images that were recorded"
+    elif not tables.ById(table).distinct:
+        yield "it has an image twice"
+
+
+def _manifest(store: Store, manifest: Manifest) -> Problems:
+    if manifests.digest_of(manifests.open_manifest(store, manifest)) != manifest.digest:
+        yield "its rows have changed"
+
+
+def _model(store: Store, model: Model) -> Problems:
+    folder = store.model_folder(model.name)
+    for name in model_files.damaged(folder, model):
+        yield f"{folder}/{name} is missing or has changed"
+    for number in model.manifests:
+        if not store.catalog.get(Manifest, number).has_ids:
+            yield f"the ids of manifest {number}, which it trained on, have been removed"

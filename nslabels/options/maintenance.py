@@ -10,7 +10,7 @@ from nslabels.options.base import Option, Options
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions(Options):
-    """Check the digests of every table, manifest and model. It changes nothing, and exits with 1 if any is damaged."""
+    """Check that every table, manifest and model is there, unchanged. It writes nothing, and exits with 1 if not."""
 
     examples = ("nslabels verify --images",)
 
@@ -21,7 +21,7 @@ class VerifyOptions(Options):
 class GcOptions(Options):
     """Show the space that unfinished work and old versions take, and with --yes reclaim it.
 
-    No model or image is ever removed.
+    No model, image or decision is ever removed, nor anything that a running command may be using.
     """
 
     examples = ("nslabels gc", "nslabels gc 1 2 3 --manifests --yes")
@@ -34,8 +34,9 @@ class GcOptions(Options):
         bool, Option("Give up those iterations' manifests with them. They can't be trained on again.")
     ] = False
     crops: Annotated[bool, Option("Also remove what --keep-crops has stored.")] = False
+    features: Annotated[bool, Option("Also remove cached features. `embed` can compute them again.")] = False
     idle: Annotated[
-        float, Option("Spare unfinished work that has changed in this many minutes, since it may be running.", min=0)
+        float, Option("Spare unfinished work that has changed in this many minutes, since it may be resumed.", min=0)
     ] = 15.0
     yes: Annotated[bool, Option("Really remove it.", flags=("--yes", "-y"))] = False
 

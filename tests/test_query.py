@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import nslabels
-from helpers import add_tiny, peaked, rows, snapshot, store_iteration
+from helpers import add_tiny, make_folder, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
 from nslabels.selection import balance as candidates
 from nslabels.store import Store, manifests
@@ -141,6 +141,10 @@ def test_true_labels_of_the_pool_can_not_steer_a_selection(taught):
         nslabels.query("label = true_label")
     with pytest.raises(NslabelsError, match="No pool image"):
         nslabels.query("id IN (SELECT id FROM images WHERE true_label IS NOT NULL)")
+    nslabels.add(make_folder("test", {"red": 2}, seed=7), as_="test")
+    nslabels.eval(split="test")
+    assert rows("SELECT count(*) FROM predictions WHERE split = 'test'") == [(2,)]
+    assert nslabels.query("(SELECT list(DISTINCT split) FROM predictions) = ['val']").images == 90
 
 
 @pytest.mark.parametrize(

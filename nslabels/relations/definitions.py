@@ -5,14 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from nslabels.errors import NslabelsError
 from nslabels.options.base import Location
 from nslabels.options.selection import DEFAULT_MANIFEST
 from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
-from nslabels.relations.views import Views
-from nslabels.store import Store, failures, manifests
+from nslabels.relations.views import SEEN_WHEN_SELECTING, Views
+from nslabels.store import Store, failures, manifests, predictions
 from nslabels.store.connection import define, literal, register
 
 # The relations that are small enough to build whole. A new one needs only a line here.
@@ -24,6 +25,7 @@ _TABLES: dict[str, Callable[[Store], pa.Table]] = {
     "runs": catalog.runs,
     "metrics": catalog.metrics,
     "robustness": catalog.robustness,
+    "predictions": predictions.relation,
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
 RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_TABLES)
@@ -46,7 +48,10 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
     if "manifest" in words:
         views.create("manifest", _manifest_rows(views, manifest))
     for name in words & _TABLES.keys():
-        views.db.register(name, _TABLES[name](store))
+        table = _TABLES[name](store)
+        if views.selecting and {"split", "true_label"} <= set(table.column_names):
+            table = table.filter(pc.field("split").isin(SEEN_WHEN_SELECTING))
+        views.db.register(name, table)
 
 
 def _manifest_rows(views: Views, location: Location | None) -> str:

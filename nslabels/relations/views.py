@@ -13,6 +13,7 @@ from nslabels.store.records import Iteration
 
 # A metadata column with one of these names gets the prefix `meta_`.
 RESERVED = frozenset([*SCHEMA.names, *LABELS.names, "iteration", "label", "prev_label", "repeats", "weight"])
+SEEN_WHEN_SELECTING = ("labeled", "val")  # the splits whose true labels may steer a selection
 
 # With one of these words, a statement can read columns that it does not name.
 _WHOLE_ROWS = {"columns", "describe", "information_schema", "natural", "pivot", "show", "summarize", "table", "unpivot"}
@@ -30,6 +31,7 @@ class Views:
         self.db = db
         self.images = images
         self.store = images.store
+        self.selecting = selecting
         self.defined: set[str] = set()  # the words that `define_relations` has dealt with
         self._class_lists: dict[str, str] = {}
         self._scanned: set[int] = set()
@@ -38,7 +40,7 @@ class Views:
         self._metadata = [identifier(name) for name in metadata]
         self._reads_images = may_read(text, ["path", "split", "true_label", *metadata])
         roots = define(db, "roots", prefixes(self.store))
-        truth = "if(split IN ('labeled', 'val'), true_label, NULL)" if selecting else "true_label"
+        truth = f"if(split IN {SEEN_WHEN_SELECTING}, true_label, NULL)" if selecting else "true_label"
         stored = register(db, "_stored_images", SCHEMA.empty_table() if images.stored is None else images.stored)
         columns = ["id", f"{roots}[root] || path AS path", "split", f"{truth} AS true_label", "hash"]
         columns += ["width", "height", "excluded", "near_copy_of", *self._metadata]

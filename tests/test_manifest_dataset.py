@@ -9,7 +9,18 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import nslabels
-from helpers import add_tiny, peaked, picture, rows, store_iteration, stored_probabilities, write
+from helpers import (
+    CLASSES,
+    add_tiny,
+    peaked,
+    picture,
+    rows,
+    save_teacher,
+    snapshot,
+    store_iteration,
+    stored_probabilities,
+    write,
+)
 from nslabels import ManifestDataset, NslabelsError
 from nslabels.vision import dataset
 
@@ -60,3 +71,19 @@ def test_a_changed_file_is_an_error_and_not_another_image(taught):
     write("pool/blue/00.png", picture(1234))
     with pytest.raises(NslabelsError, match=r"blue/00\.png \(has changed"):
         data[0]
+
+
+def test_it_writes_nothing_though_the_images_were_imported_unread(taught):
+    paths = [write(f"new/{number}.png", picture([7, number])).resolve() for number in range(3)]
+    write("new.csv", ("path,label,conf\n" + "".join(f"{path},red,0.9\n" for path in paths)).encode())
+    nslabels.import_("new.csv", add_missing=True)
+    nslabels.query()
+    before = snapshot()
+    assert len(list(ManifestDataset(img_size=8))) == 3
+    assert snapshot() == before
+
+
+def test_images_have_the_shape_of_a_wide_teachers_input(taught):
+    nslabels.infer(teacher=save_teacher("wide", CLASSES, input_size=(3, 16, 48)))
+    nslabels.query()
+    assert ManifestDataset()[0][0].shape == (3, 16, 48)

@@ -43,7 +43,7 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         manifest: What `query` wrote.
         transform: Turns the RGB PIL image into what your model takes. Without one, an image is a uint8 tensor of
             shape (3, img_size, img_size), resized and cropped at its centre.
-        img_size: That size. Default: the teacher's, else 224.
+        img_size: That size. Default: the teacher's height and width, else 224.
         hard: Give the teacher's top class instead of its probabilities.
         temperature: Raises the teacher's probabilities to 1 / temperature.
         smoothing: Label smoothing, for hard and human labels.
@@ -73,9 +73,10 @@ class ManifestDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         self.transform = transform
         self._rule = targets.rule
         self._whites = files.whites
-        size = img_size or iteration.img_size or 224
+        _, height, width = iteration.preprocessing.get("input_size", (3, 224, 224))
+        size = (3, img_size or height, img_size or width)
         self._preprocessing = Preprocessing(
-            input_size=(3, size, size), interpolation="bicubic", mean=(0,), std=(1,), crop_pct=1, crop_mode="center"
+            input_size=size, interpolation="bicubic", mean=(0,), std=(1,), crop_pct=1, crop_mode="center"
         )
 
         folder = tempfile.mkdtemp(prefix="nslabels-")

@@ -5,11 +5,12 @@ import json
 import pickle
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -96,12 +97,7 @@ class Classifier:
 
 def resolve(store: Store, name: str) -> ModelSpec:
     """Return the model that a name stands for. A name in the store comes first, then a path, then timm's names."""
-    try:
-        return replace(_find(store, name), store=store)
-    except NslabelsError:
-        raise
-    except Exception as error:  # each library has its own ways to refuse a damaged file
-        raise _load_error(name, error) from error
+    return replace(_find(store, name), store=store)
 
 
 def _find(store: Store, name: str) -> ModelSpec:
@@ -114,8 +110,9 @@ def _find(store: Store, name: str) -> ModelSpec:
     path = Path(fs.resolve(name.removeprefix("local-dir:")))
     if any((path / config).is_file() for config in (open_clip_models.CONFIG, "config.json")):
         return _from_repository(Repository(str(path), local=True))
-    if path.is_file():
-        return _from_checkpoint(str(path), timm_checkpoints.read(path))
+    if path.suffix and path.is_file():
+        with _explained(name):
+            return _from_checkpoint(str(path), timm_checkpoints.read(path))
     architecture, _, tag = name.partition(".")
     if timm.is_model(architecture):
         tagged = timm.list_pretrained(f"{architecture}.*")
@@ -150,7 +147,8 @@ def _from_repository(repository: Repository) -> ModelSpec:
     if "architecture" in config:
         return timm_spec
     require("model_type" in config, f"The config.json of {name} is neither timm's nor that of a transformers model.")
-    return _from_checkpoint(name, transformers_models.read(repository))
+    with _explained(name):
+        return _from_checkpoint(name, transformers_models.read(repository))
 
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint) -> ModelSpec:
@@ -163,35 +161,34 @@ def _is_timm_repository(repository: Repository) -> bool:
 
 def create(spec: ModelSpec, **options: Any) -> nn.Module:
     """Build the network. A TypeError means that the architecture does not take one of `options`."""
+    with _explained(spec.name, options):
+        if spec.checkpoint is None:
+            return timm.create_model(spec.timm_name, pretrained=spec.pretrained, **options)
+        config = dict(spec.checkpoint.pretrained_cfg)
+        if spec.pretrained:
+            config["state_dict"] = spec.checkpoint.read_weights()
+        arguments = spec.checkpoint.model_args | options
+        network = timm.create_model(spec.timm_name, pretrained=spec.pretrained, pretrained_cfg=config, **arguments)
+    cast(dict[str, Any], network.pretrained_cfg).pop("state_dict", None)  # a second copy of the weights
+    return network
+
+
+@contextmanager
+def _explained(name: str, options: Collection[str] = ()) -> Iterator[None]:
+    """Turn a library's failure to load a model into our error, unless it only refuses one of `options`."""
     try:
-        return _create(spec, options)
+        yield
     except NslabelsError:
         raise
-    except Exception as error:  # timm, the hub and the weight formats raise many kinds
+    except Exception as error:  # timm, transformers, the hub and the weight formats raise many kinds
         if isinstance(error, TypeError) and any(option in str(error) for option in options):
             raise
-        raise _load_error(spec.name, error) from error
-
-
-def _create(spec: ModelSpec, options: dict[str, Any]) -> nn.Module:
-    if spec.checkpoint is None:
-        return timm.create_model(spec.timm_name, pretrained=spec.pretrained, **options)
-    config = dict(spec.checkpoint.pretrained_cfg)
-    if spec.pretrained:
-        config["state_dict"] = spec.checkpoint.read_weights()
-    arguments = spec.checkpoint.model_args | options
-    network: Any = timm.create_model(spec.timm_name, pretrained=spec.pretrained, pretrained_cfg=config, **arguments)
-    network.pretrained_cfg.pop("state_dict", None)  # a second copy of the weights
-    return network  # type: ignore[no-any-return]
-
-
-def _load_error(name: str, error: Exception) -> NslabelsError:
-    if isinstance(error.__cause__ or error, pickle.UnpicklingError):
-        return NslabelsError(
-            f"The checkpoint of {name} holds more than weights, and loading it could run code. "
-            "Save its state dict as model.safetensors."
-        )
-    return download_error(name, error) or NslabelsError(f"Can't load model {name}: {first_line(error)}")
+        if isinstance(error.__cause__ or error, pickle.UnpicklingError):
+            raise NslabelsError(
+                f"The checkpoint of {name} holds more than weights, and loading it could run code. "
+                "Save its state dict as model.safetensors."
+            ) from None
+        raise download_error(name, error) or NslabelsError(f"Can't load model {name}: {first_line(error)}") from error
 
 
 def load(store: Store, name: str | None) -> Classifier:
@@ -206,10 +203,10 @@ def load(store: Store, name: str | None) -> Classifier:
     spec = resolve(store, name)
     if not spec.pretrained:
         tagged = timm.list_pretrained(f"{name}.*")
+        hint = f"Name its weights, such as {tagged[0]}, or train" if tagged else "Train"
         raise NslabelsError(
             f"{name} has no weights tag, so it is untrained and its labels would be noise. "
-            + (f"Name its weights, such as {tagged[0]}, or train" if tagged else "Train")
-            + f" it with `nslabels train --model {name}`."
+            f"{hint} it with `nslabels train --model {name}`."
         )
     network = create(spec).eval()
     names = saved_names(network, spec.name, listed_by_timm=spec.from_timm)

@@ -208,11 +208,16 @@ def download(place: str, target: Path) -> None:
         shutil.copyfileobj(source, file, _BLOCK)
 
 
+def cache_folder() -> Path:
+    """Return the folder in the user's cache for what can be fetched or computed again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nslabels")
+
+
 def local_copy(folder: str, names: list[str], key: str) -> Path:
     """Return the folder itself, or a cached copy of these files. `key` must change whenever they do."""
     if not is_remote(folder):
         return Path(folder)
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nslabels")
+    home = cache_folder()
     copy = home / xxhash.xxh3_128_hexdigest(key.encode())
     if not copy.is_dir():
         home.mkdir(parents=True, exist_ok=True)

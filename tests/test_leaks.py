@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import nslabels
 from helpers import CLASSES, make_folder, picture, rows, snapshot, write
@@ -76,6 +77,24 @@ def test_a_model_has_seen_a_held_out_group_if_it_trained_on_any_of_it():
     assert nslabels.eval(split="test").trained_on == 2
     nslabels.train(**QUICK)  # which the group is now kept from
     assert seen_in("test") == []
+
+
+def enlarged(path):
+    return Image.open(path).resize((61, 61), Image.Resampling.LANCZOS)
+
+
+def test_a_model_has_seen_an_image_if_it_trained_on_a_resized_copy(taught):
+    nslabels.query()
+    nslabels.train("manifest.lance", **QUICK)
+    write("test/red/of_labelled.png", enlarged("train/red/00.png"))
+    write("test/red/of_pool.png", enlarged("pool/red/00.png"))
+    write("test/red/new.png", picture(99))
+    nslabels.add("test", as_="test")
+    assert seen_in("test") == ["test/red/of_labelled.png", "test/red/of_pool.png"]
+    for use in (nslabels.ManifestDataset, nslabels.train, lambda path: nslabels.export(path, "chosen.csv")):
+        with pytest.raises(NslabelsError, match="1 of the manifest's images"):
+            use("manifest.lance")
+    assert nslabels.query().images == len(nslabels.ManifestDataset("manifest.lance")) == 89
 
 
 def test_a_manifest_is_current_until_something_that_it_read_changes(taught):

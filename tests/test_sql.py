@@ -230,7 +230,7 @@ def test_control_codes_in_names_never_reach_the_terminal(monkeypatch, capsys):
     for _ in range(2):
         store_iteration(range(2), peaked([0, 1], [0.9] * 2, 2), [name, "b"])
     for words in (
-        ["query", f"label <> '{name}x'", "--out", f"{name}.lance"],
+        ["query", f"label <> '{name}x'", "--dry-run"],
         ["query", f"label <> '{name}x'", "--explain"],
         ["status"],
         ["drift", "1", "2"],

@@ -3,6 +3,8 @@
 Neither writes, so both work on a read-only store. Images that were registered unread are hashed in memory.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from nslabels.errors import require
 from nslabels.io.decode import content_hash
 from nslabels.progress import Reporter
+from nslabels.sources import near_copies
 from nslabels.store import Store, lineage, manifests
 from nslabels.store.connection import connect, register
 from nslabels.store.groups import group_key
@@ -50,8 +53,8 @@ def refuse_stale(store: Store, manifest: Manifest, ids: Ids) -> None:
 
 
 def _refuse_stale(images: Images, manifest: Manifest, ids: Ids, reporter: Reporter, *, read_unread: bool) -> None:
-    def refuse(changed: Ids, what: str, first: str = "") -> None:
-        count = _is_in(np.unique(changed), ids).sum()
+    def refuse(changed: Iterable[int], what: str, first: str = "") -> None:
+        count = _is_in(np.unique(np.fromiter(changed, np.int64)), ids).sum()
         require(
             not count,
             f"{count:,} of the manifest's images have been {what} since it was made. "
@@ -61,10 +64,12 @@ def _refuse_stale(images: Images, manifest: Manifest, ids: Ids, reporter: Report
     excluded = "held out, labelled or set aside"
     if images.version != manifest.images_version:
         corrected = _human_labels(images) ^ _human_labels(Images(images.store, manifest.images_version))
-        refuse(np.array([image for image, _ in corrected], np.int64), "corrected")
+        refuse((image for image, _ in corrected), "corrected")
         refuse(images.ids("NOT selectable AND (excluded IS NULL OR excluded <> 'copy')"), excluded)
-    if read_unread and (hashes := _hash_unread(images, ids, reporter)):
-        copies = np.array([image for image, content in hashes.items() if content in images.barred_hashes], np.int64)
+    hashes = _hash_unread(images, ids, reporter) if read_unread else {}
+    copies = [image for image, content in hashes.items() if content in images.barred_hashes]
+    copies += near_copies.unrecorded(images, ids, reporter, unread=read_unread)
+    if copies:
         refuse(copies, excluded, "Run `nslabels add` on their folder first. " if has_many_unread(images) else "")
 
 
@@ -87,7 +92,11 @@ def held_out_trained_on(images: Images, models: list[Model], ids: Ids, reporter:
     trained = pa.concat_tables([labeled, selected])
     hashes = images.by_id.take(ids, ["hash"])["hash"]
 
-    twins = images.by_id.take(trained["near_copy_of"].drop_null().to_numpy(), ["hash"])
+    # Training screens each of many unread images for near-copies, as it reads them.
+    all_trained = np.flatnonzero(learnt.labeled | learnt.selected)
+    unrecorded = near_copies.unrecorded(images, all_trained, reporter, unread=not has_many_unread(images))
+    twin_ids = [*trained["near_copy_of"].drop_null().to_pylist(), *unrecorded.values()]
+    twins = images.by_id.take(np.array(twin_ids, np.int64), ["hash"])
     seen = _has_content(hashes, labeled["hash"]) | _has_content(hashes, twins["hash"])
     for column in groups:
         seen |= np.isin(ids, _same_group(related, trained, column))

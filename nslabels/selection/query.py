@@ -22,6 +22,7 @@ from nslabels.selection.out_of_distribution import find_foreign
 from nslabels.selection.pool import Pool, define_pool, define_teacher_labels
 from nslabels.selection.script import Script
 from nslabels.sources.lazy import read_unread
+from nslabels.sources.near_copies import find_near_copies
 from nslabels.store import Store, manifests
 from nslabels.store.connection import Relation, register
 from nslabels.store.images import Images
@@ -133,10 +134,11 @@ def check_expressions(store: Store, predicate: str | None, weight: str | None) -
 
 
 def _screen_pool(store: Store, iteration: Iteration, reporter: Reporter) -> None:
-    """Read the images that came with imported predictions, so that leaks among them are excluded like any other."""
+    """Record the leaks that no command has looked for yet: among imported images, or in a store of an older format."""
     imported = not iteration.teacher_digest
     if imported and not leaks.has_many_unread(Images(store)):
         read_unread(store, None, reporter)
+    find_near_copies(store, reporter)
 
 
 def _plan(views: Views, iteration: Iteration, options: QueryOptions, reporter: Reporter) -> _Plan:

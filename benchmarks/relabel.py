@@ -16,7 +16,7 @@ import nslabels
 from benchmarks.common import empty_folder
 from nslabels.trainer import data
 from nslabels.trainer.relabel import Relabeller
-from nslabels.vision.labelling import LabellingJob
+from nslabels.vision.image_job import ImageJob
 
 _seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -46,13 +46,13 @@ def main(images: int = 50_000, relabels: int = 6) -> None:
         nslabels.train(model="nsnet16", steps=60, img_size=8)
         for owner, name in (
             (Relabeller, "label"),
-            (LabellingJob, "_label"),
+            (ImageJob, "_work"),
             (Relabeller, "select"),
             (data, "pseudo_labeled_set"),
         ):
             clock(owner, name)
         nslabels.run(steps=10 * relabels, relabels=relabels, control=False)
-    commit = median(np.subtract(_seconds["label"], _seconds["_label"]))
+    commit = median(np.subtract(_seconds["label"], _seconds["_work"]))
     select, read = median(_seconds["select"]), median(_seconds["pseudo_labeled_set"])
     print(f"{images:,} images, the median of {relabels}: commit {commit:.3f} s, query and manifest {select:.3f} s")
     print(f"together {commit + select:.3f} s; the trainer then reads the targets in {read:.3f} s")

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 
+from nslabels import fs, signals
 from nslabels.errors import NslabelsError, printable, redacted
 
 _SQL_ONLY = ("status", "sql", "query", "drift")
@@ -23,6 +24,7 @@ def script() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     if "".join(sys.argv[1:2]) in _SQL_ONLY:
         sys.meta_path.insert(0, _NoPandas)
+    signals.own_process()
     main()
 
 
@@ -30,13 +32,12 @@ def main() -> None:
     """Run the command in `sys.argv`, and turn an error that the user can fix into one message."""
     from nslabels.cli.commands import app
 
-    # Leave by an exception, as on Ctrl-C, so that started ranks and temporary files go too.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    before = signal.signal(signal.SIGTERM, signals.exit_by_exception)
     try:
         app(prog_name="nslabels")
     except (NslabelsError, OSError) as error:
         message = printable(redacted(str(error)))
-        if "No space left" in message or "quota exceeded" in message:
+        if fs.is_full_disk(error):
             message += " Free some space, and run the same command again to carry on."
         print(f"Error: {message}", file=sys.stderr)
         sys.exit(1)

@@ -49,18 +49,18 @@ class ProgressBars:
         figures = f"{event.done:,}" + (f"/{event.total:,}" if event.total else "")
         if rate := (event.done - before) / max(now - began, 1e-9):
             left = f"{timedelta(seconds=round((event.total - event.done) / rate))} left" if event.total else ""
-            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left}  {event.detail}"
+            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left}  {printable(event.detail)}"
         finished = event.done == event.total
         self._bar.update(
             self._row,
-            description=event.task,
+            description=printable(event.task),
             completed=event.done,
             total=event.total,
             figures=figures,
             visible=not finished,
         )
         if self._bar.disable and now - logged > _LOG_SECONDS:
-            self._console.print(f"{event.task}: {figures}".rstrip())
+            self._console.print(f"{printable(event.task)}: {figures}".rstrip())
             self._begun[event.task] = began, before, now
         if finished:
             del self._begun[event.task]

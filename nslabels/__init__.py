@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING
 
 from nslabels.errors import NslabelsError
+from nslabels.maintenance.jobs import writes
 from nslabels.options.base import command, variadic
 from nslabels.options.decisions import CorrectOptions, RetireOptions
 from nslabels.options.evaluation import EvalOptions
@@ -80,6 +81,7 @@ os.environ.setdefault("LANCE_LOG", "error")
 
 
 @command(AddOptions)
+@writes
 def add(options: AddOptions) -> Added:
     from nslabels.sources.add import add
 
@@ -88,6 +90,7 @@ def add(options: AddOptions) -> Added:
 
 @variadic
 @command(RetireOptions)
+@writes
 def retire(options: RetireOptions) -> Retired:
     from nslabels.sources.retire import retire
 
@@ -95,6 +98,7 @@ def retire(options: RetireOptions) -> Retired:
 
 
 @command(DemoOptions)
+@writes
 def demo(options: DemoOptions) -> Demo:
     from nslabels.trainer.demo import demo
 
@@ -102,6 +106,7 @@ def demo(options: DemoOptions) -> Demo:
 
 
 @command(RunOptions)
+@writes
 def run(options: RunOptions) -> Outcome:
     from nslabels.trainer.run import run
 
@@ -109,6 +114,7 @@ def run(options: RunOptions) -> Outcome:
 
 
 @command(TrainOptions)
+@writes
 def train(options: TrainOptions) -> Trained:
     from nslabels.trainer.train import train
 
@@ -131,6 +137,7 @@ def eval(options: EvalOptions) -> Evaluation:
 
 
 @command(EmbedOptions)
+@writes
 def embed(options: EmbedOptions) -> Embedded:
     from nslabels.vision.embed import embed
 
@@ -138,6 +145,7 @@ def embed(options: EmbedOptions) -> Embedded:
 
 
 @command(InferOptions)
+@writes
 def infer(options: InferOptions) -> Inferred:
     from nslabels.vision.infer import infer
 
@@ -152,6 +160,7 @@ def query(options: QueryOptions) -> Selection:
 
 
 @command(ImportOptions)
+@writes
 def import_(options: ImportOptions) -> Imported:
     from nslabels.exchange.import_ import import_
 
@@ -159,6 +168,7 @@ def import_(options: ImportOptions) -> Imported:
 
 
 @command(CorrectOptions)
+@writes
 def correct(options: CorrectOptions) -> Corrected:
     from nslabels.exchange.correct import correct
 

@@ -62,7 +62,7 @@ def small(monkeypatch):
     stand_in, resolve = save_teacher("weights", CLASSES), models.resolve
     monkeypatch.setattr(models, "resolve", lambda store, name: resolve(store, stand_in if "_in1k" in name else name))
     monkeypatch.setattr(config, "SAMPLES", 20)
-    monkeypatch.setattr(eval, "_STRESSED", 2)
+    monkeypatch.setattr(eval, "_ROBUSTNESS_IMAGES", 2)
 
 
 def prepare(page):

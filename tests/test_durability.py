@@ -92,7 +92,7 @@ def test_a_stopped_add_keeps_its_work_and_its_ids(monkeypatch):
     assert rows("FROM images ORDER BY id") == rows("FROM images ORDER BY id", store="unbroken.db")
 
 
-@pytest.mark.parametrize(("module", "stage"), [(model_files.fs, "write"), (train, "score_and_promote")])
+@pytest.mark.parametrize(("module", "stage"), [(model_files.fs, "write"), (train, "evaluate_models")])
 def test_a_stop_while_saving_costs_neither_the_name_nor_a_second_model(taught, monkeypatch, module, stage):
     real = getattr(module, stage)
 

@@ -358,7 +358,7 @@ def test_the_control_has_the_students_noise_where_the_pool_changes_its_defaults(
     for number in range(120):
         write(f"large/{number}.png", picture(number, (100, 100)))
     nslabels.add("large")
-    nslabels.run(in_domain=False, top_share=1, **QUICK)
+    nslabels.run(in_domain=False, balance="none", **QUICK)
     noise = ("min_crop", "shift", "cutout")
     assert recipe("control-1", *noise) == recipe("student-1", *noise) != recipe("teacher", *noise)
 

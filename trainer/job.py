@@ -13,9 +13,9 @@ from nslabels.limits import check_classes
 from nslabels.options.training import TrainingOptions, TrainOptions
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import require_trainable
+from nslabels.sources.near_copies import TrainingReader
 from nslabels.store import Store, lineage
 from nslabels.store.images import Images
-from nslabels.store.reader import ImageReader
 from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer import config, data, model
 from nslabels.trainer.checkpoint import Checkpoint, key_of, summary_writer
@@ -24,6 +24,7 @@ from nslabels.trainer.data import TrainLoader, TrainSet
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import pick_precision, seeded
 from nslabels.vision.distributed import Ranks, Result, launch
+from nslabels.vision.labelling import Labeller
 from nslabels.vision.loader import Loader
 from nslabels.vision.models import Classifier, ModelSpec, count_parameters
 from nslabels.vision.preprocessing import Preprocessing
@@ -42,6 +43,17 @@ class Context:
     reporter: Reporter
     caches: ImageCaches = field(default_factory=ImageCaches)  # decoded images, kept from one model to the next
     run: int | None = None  # the number of the run that this is part of
+
+    def labeller(self) -> Labeller:
+        """Return what embeds and labels images here."""
+        return Labeller(
+            store=self.store,
+            device=self.device,
+            precision=self.precision,
+            ranks=self.ranks,
+            reporter=self.reporter,
+            caches=self.caches,
+        )
 
     def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0 alone. Afterwards every rank has its result, and sees what it wrote to the store."""
@@ -90,7 +102,7 @@ class TrainJob:
         sets = list(zip(filter(None, [self.labeled, pseudo]), self.batch_split(), strict=True))
         # Both versions are pinned, so `gc` can't take them from under a long training.
         images = Images(ctx.store, max(self.images.version, manifest.images_version if manifest else 0))
-        decoder = Loader(ImageReader(images, training=True), self.pre_crop, ctx.device)
+        decoder = Loader(TrainingReader(images), self.pre_crop, ctx.device)
         loader = TrainLoader(decoder, sets, ctx.device, self.config.seed)
         samples = self.config.steps * self.config.batch_size / ctx.ranks.size
         if ctx.run or sum(len(each.ids) for each, _ in sets) <= samples:  # else most images are read only once

@@ -4,11 +4,12 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from nslabels.options.selection import QueryOptions
 from nslabels.progress import Notice, Progress, Reporter
 from nslabels.selection.filters import NothingSelected
-from nslabels.selection.query import query
+from nslabels.selection.query import current_manifest, query
 from nslabels.store import tables
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import on_val, open_labels
@@ -16,9 +17,7 @@ from nslabels.store.records import Iteration, Manifest
 from nslabels.trainer.state import RunState
 from nslabels.trainer.train import Fit
 from nslabels.vision.backend import count_flops, worth_compiling
-from nslabels.vision.labelling import LabellingJob
 from nslabels.vision.models import Classifier
-from nslabels.vision.predictor import Predictor
 
 # The share of each class that is trusted grows over a run, as in curriculum pseudo-labelling.
 _FIRST_SHARE = 0.5
@@ -43,38 +42,22 @@ class Relabeller:
         `snapshot` is the first manifest of a teacher that is a student in training.
         """
         ctx = self._run.ctx
-        features = distances or self._mentions("distance")
+        labeller = replace(ctx.labeller(), reporter=self._reporter, reuse_after=self._run.record.after_iteration)
+        # A stored model is built differently, so it shares no compiled code, and is judged by its one pass.
+        compile = self._compile if snapshot or self._compile is False else None
+        labeller = replace(labeller, compile=compile, keep_crops=self._run.options.keep_crops)
         with self._timed():
-            if stored := ctx.on_rank0(lambda: self._stored(teacher, newest, features)):
-                return stored
-            # A stored model is built differently, so it shares no compiled code, and is judged by its one pass.
-            compile = self._compile if snapshot or self._compile is False else None
-            predictor = Predictor(
-                teacher,
-                ctx.device,
-                ctx.precision,
-                self._reporter,
-                compile=compile,
-                features=features,
-                caches=ctx.caches,
-            )
-            job = LabellingJob(ctx.store, predictor, ctx.ranks, self._reporter, snapshot=snapshot)
-            return job.run(crops=self._run.options.keep_crops)
+            features = distances or self._mentions("distance")
+            return labeller.with_model(teacher, own_features=features, snapshot=snapshot, newest=newest).iteration
 
     def select(self, iteration: Iteration, number: int, progress: float) -> Manifest:
         """Return a manifest for round `number`, when it is `progress` of the way through, from 0 to 1."""
         store = self._run.ctx.store
         wanted = self._query_options(iteration, (number - 1 + progress) / self._rounds)
 
-        names = ("in_domain", "align", "adaptive", "weight", "top_share")
-        rules = {name: value for name in names if (value := getattr(wanted, name))}
-
         def find_or_make() -> int | None:
-            now = iteration.number, Images(store).version, wanted.predicate, wanted.balance, rules
-            for old in store.kept_manifests():
-                if (old.iteration, old.images_version, old.predicate, old.balance, old.rules) == now:
-                    return old.number
-            return query(wanted).manifest
+            found = current_manifest(store, wanted)
+            return found.number if found else query(wanted).manifest
 
         with self._timed():
             return store.catalog.get(Manifest, self._run.ctx.on_rank0(find_or_make) or 0)
@@ -136,19 +119,6 @@ class Relabeller:
             flops = count_flops(teacher.network, teacher.preprocessing.input_size)
             flops *= passes * Images(ctx.store).table.count_rows(TO_LABEL)
             self._compile = worth_compiling(ctx.device, ctx.precision, flops, training=False)
-
-    def _stored(self, teacher: Classifier, newest: bool, features: bool) -> Iteration | None:
-        store = self._run.ctx.store
-        after = self._run.record.after_iteration
-        complete = store.complete_iterations()
-        distances = features and bool(Images(store).class_counts())
-        for iteration in reversed(complete[-1:] if newest else complete):
-            current = iteration.number == after and iteration.images_version == Images(store).version
-            current &= iteration.top_k > 1 and (iteration.embeddings or iteration.distances or not features)
-            usable = iteration.teacher_digest == teacher.digest and iteration.distances >= distances
-            if usable and (iteration.number > after or current):
-                return iteration
-        return None
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from nslabels.progress import Reporter
 from nslabels.selection.query import check_expressions
 from nslabels.sources.holdout import hold_out
 from nslabels.sources.lazy import read_unread
+from nslabels.sources.near_copies import find_near_copies
 from nslabels.store import Store, model_files
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Manifest, Model, Run
@@ -115,6 +116,7 @@ def begin(store: Store, options: RunOptions, reporter: Reporter) -> Run:
     teacher = _given_teacher(store, options)
     _check(store, options, teacher)
     read_unread(store, None, reporter)
+    find_near_copies(store, reporter)
     _ensure_val(store, reporter, may_hold_out=teacher is None)  # a teacher that exists has learnt from every label
     store.upgrade()
     run = Run(number=0, options=identity, after_iteration=catalog.next_number(Iteration) - 1, teacher=teacher)

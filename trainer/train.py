@@ -12,6 +12,7 @@ from nslabels import fs
 from nslabels.errors import NslabelsError
 from nslabels.options.training import TrainOptions
 from nslabels.signals import DeferredSignals
+from nslabels.sources.near_copies import find_near_copies
 from nslabels.stats import Comparison, compare
 from nslabels.store import failures, lineage, manifests, model_files
 from nslabels.store.failures import Failure
@@ -72,6 +73,7 @@ def train(options: TrainOptions) -> Trained:
     """Train one model, save it, and score it on val."""
     with open_context(train, options) as ctx:
         store = ctx.store
+        ctx.on_rank0(lambda: find_near_copies(store, ctx.reporter))
         command = options.non_default()
         manifest = None
         if (path := options.manifest) is not None:  # it may be on rank 0's machine alone

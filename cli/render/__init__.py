@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from nslabels.cli.output import print_json, shell_line
+from nslabels.cli.output import escaped_stdout, print_json, shell_line
 from nslabels.options.base import COMMANDS, Location
 
 
@@ -17,11 +17,12 @@ def show(command: str, result: Any, *, as_json: bool, store: Location | None) ->
     if as_json:
         print_json({name: value for name, value in vars(result).items() if name != "html"})
         return
-    following = getattr(_module(command), command)(result)
     store_flag = ["--store", os.fspath(store)] if store else []
-    lines = [shell_line(["nslabels", *words, *store_flag]) for words in following]
-    if lines:
-        print(f"Next: {lines[0]}" if len(lines) == 1 else "\n  ".join(["Next:", *lines]))
+    with escaped_stdout():
+        following = getattr(_module(command), command)(result)
+        lines = [shell_line(["nslabels", *words, *store_flag]) for words in following]
+        if lines:
+            print(f"Next: {lines[0]}" if len(lines) == 1 else "\n  ".join(["Next:", *lines]))
 
 
 def own_printer(command: str) -> Any:

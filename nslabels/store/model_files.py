@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
-from nslabels.store import Store, tables
+from nslabels.store import Store, model_card, tables
 from nslabels.store.records import Claim, Model
 
 FILES = ["config.json", "model.safetensors"]
@@ -63,7 +63,9 @@ def save(store: Store, record: Model, files: dict[str, bytes], name: str | None,
             raise tables.Conflict(f"Another command took the name {claim.name} meanwhile. Run this one again.")
         return replace(record, name=claim.name, files=digests)
 
-    return catalog.put(if_still_ours)
+    saved = catalog.put(if_still_ours)
+    model_card.write(store, saved)
+    return saved
 
 
 def unreported(store: Store, job: str) -> Model | None:

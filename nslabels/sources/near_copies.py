@@ -3,9 +3,9 @@
 It needs no model. Each image gets a thumbnail once, and is compared once with each held-out image.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,13 +19,14 @@ from nslabels.store import Store, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, Images
 from nslabels.store.labels import CommitTimer
-from nslabels.store.reader import File, ImageReader
+from nslabels.store.reader import File, ImageReader, Reader
 from nslabels.store.revision import mark_near_copies
 from nslabels.store.tables import Ids
 from nslabels.threads import cores, map_ahead
 
 Thumbnails = NDArray[np.uint8]  # (n, THUMBNAIL_SIDE**2)
 Twins = dict[int, int]  # from an image to the held-out image that it is a near-copy of
+Read = Callable[[Ids], list[File | Failure]]  # it is given ascending ids, and at least one
 
 THUMBNAILS = "thumbnails"
 SCAN = "near_copy_scan"
@@ -89,6 +90,21 @@ def unrecorded(images: Images, ids: Ids, reporter: Reporter, *, unread: bool = T
         return {}
     others = images.ids(_OTHERS if unread else f"{_OTHERS} AND {_READ}")
     return _Search(images, reporter, keep=False).run(scan, np.intersect1d(ids, others, assume_unique=True), held_out)
+
+
+def copied_outside(images: Images, among: Ids, files: Reader, ids: Ids, reporter: Reporter) -> NDArray[np.bool_]:
+    """Return which of `ids`, which `files` reads from outside the store, have a near-copy `among` its images."""
+    first = images.count  # the outside files are numbered after the store's own
+    inside = ImageReader(images)
+
+    def read(some: Ids) -> list[File | Failure]:
+        own = inside.read(some[some < first]) if some[0] < first else []
+        outside = files.read(some[some >= first] - first) if some[-1] >= first else []
+        return own + [replace(file, id=file.id + first) if isinstance(file, File) else file for file in outside]
+
+    search = _Search(images, reporter, keep=False, read=read)
+    twins = search.compare(among, search.held_out(ids + first))
+    return np.isin(ids + first, list(twins.values()))
 
 
 class TrainingReader(ImageReader):
@@ -198,8 +214,9 @@ class _HeldOut:
 class _Search:
     """One search of one version of the store. With `keep`, the thumbnails that it makes are stored."""
 
-    def __init__(self, images: Images, reporter: Reporter, *, keep: bool) -> None:
+    def __init__(self, images: Images, reporter: Reporter, *, keep: bool, read: Read | None = None) -> None:
         self.images = images
+        self._read = read or ImageReader(images).read
         self.unreadable: list[int] = []
         self._reporter = reporter
         self._keep = keep
@@ -217,10 +234,10 @@ class _Search:
         twins: Twins = {}
         if not old.all() or not old_held_out.all():
             everything = self.held_out(held_out)
-            twins |= self._compare(others[~old], everything)
+            twins |= self.compare(others[~old], everything)
         if not old_held_out.all() and old.any():
             self.commit()
-            twins |= self._compare(others[old], self.held_out(held_out[~old_held_out]))
+            twins |= self.compare(others[old], self.held_out(held_out[~old_held_out]))
         return twins
 
     def held_out(self, ids: Ids) -> _HeldOut:
@@ -233,7 +250,7 @@ class _Search:
         if not pairs:
             return {}
         ids = np.unique([[pair.image, pair.twin] for pair in pairs])
-        pictures = dict(zip(ids.tolist(), map(_picture, self._reader.read(ids)), strict=True))
+        pictures = dict(zip(ids.tolist(), map(_picture, self._read(ids)), strict=True))
         twins: Twins = {}
         for pair in pairs:
             image = pictures[pair.image]
@@ -261,11 +278,7 @@ class _Search:
                 self._waiting = []
         self._timer = CommitTimer()
 
-    @cached_property
-    def _reader(self) -> ImageReader:
-        return ImageReader(self.images)
-
-    def _compare(self, ids: Ids, held_out: _HeldOut) -> Twins:
+    def compare(self, ids: Ids, held_out: _HeldOut) -> Twins:
         twins: Twins = {}
         for some, thumbnails in self._thumbnails(ids):
             pairs = held_out.candidates(some, thumbnails)
@@ -297,7 +310,7 @@ class _Search:
 
     def _make(self, ids: Ids) -> dict[int, NDArray[np.uint8]]:
         def make(start: int) -> dict[int, NDArray[np.uint8]]:
-            files = self._reader.read(ids[start : start + _FILES_AT_ONCE])
+            files = self._read(ids[start : start + _FILES_AT_ONCE])
             return {file.id: _thumbnail_or_blank(file) for file in files if isinstance(file, File)}
 
         with closing(map_ahead(make, range(0, len(ids), _FILES_AT_ONCE), self._workers)) as parts:

@@ -7,10 +7,9 @@ from functools import partial
 
 from nslabels.errors import require
 from nslabels.io.class_files import read_class_prompts
-from nslabels.options.images import AddOptions
 from nslabels.options.inference import DEFAULT_TEXT_MODEL, InferOptions
 from nslabels.progress import Reporter
-from nslabels.sources.add import Added, add
+from nslabels.sources.add import Added, add_to_pool
 from nslabels.sources.lazy import read_unread
 from nslabels.store import Store, features
 from nslabels.store.features import Features
@@ -20,6 +19,7 @@ from nslabels.vision import models
 from nslabels.vision.backbone import Backbone
 from nslabels.vision.device import pick_precision
 from nslabels.vision.distributed import launch
+from nslabels.vision.label_sources import Teacher
 from nslabels.vision.labelling import Labelled, Labeller
 from nslabels.vision.zero_shot import check_class_names, label_by_names
 
@@ -105,22 +105,23 @@ def _by_model(labeller: Labeller, options: InferOptions) -> Callable[[], Labelle
     name = options.teacher or (extended.teacher if extended else None)
     model = store.catalog.find(Model, name) if name else store.promoted_model()
     if model and model.features:
-        name, digest, classes = model.name, model.digest, store.classes(model.classes)
+        current = map(store.class_changes.current, store.classes(model.classes))
+        teacher = Teacher(name=model.name, classes=[each for each in current if each], digest=model.digest)
         label = partial(labeller.with_stored_head, model)
     else:
         classifier = models.load(store, name)
-        name, digest, classes = classifier.name, classifier.digest, classifier.classes
+        teacher = Teacher.of(classifier)
         label = partial(labeller.with_model, classifier)
     require(
-        not extended or digest == extended.teacher_digest,
-        f"{name} does not have the weights that labelled the newest iteration. Leave out --extend.",
+        not extended or teacher.digest == extended.teacher_digest,
+        f"{teacher.name} does not have the weights that labelled the newest iteration. Leave out --extend.",
     )
     Images(store).require_classes(
-        classes,
-        f"The teacher {name}",
+        teacher.classes,
+        f"The teacher {teacher.name}",
         "Train a teacher on the labelled images with `nslabels train`, or use another --store.",
     )
-    labeller.ranks.require_same("teacher or precision", (digest, labeller.precision))
+    labeller.ranks.require_same("teacher or precision", (teacher.digest, labeller.precision))
     if extended and extended.features:
         backbone = Backbone(store, store.catalog.get(Features, extended.features))
         return lambda: label(distances=labeller.features(backbone))
@@ -141,7 +142,7 @@ def _by_names(labeller: Labeller, options: InferOptions) -> Callable[[], Labelle
 def _add_source(store: Store, options: InferOptions, reporter: Reporter) -> Added | None:
     added = None
     if options.source is not None:
-        added = add(AddOptions(options.source, store=options.store, progress=reporter))
+        added = add_to_pool(options.source, options.store, reporter)
     store.catalog.refresh()
     read_unread(store, None, reporter)
     return added

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import safe_open
+from torch import nn
 
 from nslabels.errors import require
 from nslabels.store import Store, model_files
@@ -18,7 +19,7 @@ from nslabels.store.features import FINAL, FeatureTable
 from nslabels.store.images import Images
 from nslabels.store.labels import SoftLabels
 from nslabels.store.reader import ImageReader
-from nslabels.store.records import Model
+from nslabels.store.records import ClassList, Model
 from nslabels.store.tables import Ids
 from nslabels.vision import models
 from nslabels.vision.models import Classifier
@@ -32,7 +33,7 @@ _FUNCTION_BATCH = 8192  # images
 
 @dataclass(frozen=True, kw_only=True)
 class Teacher:
-    """What an iteration records of whatever labelled it. Two teachers with the same digest give the same labels."""
+    """What an iteration records of whatever labelled it. The same digest and classes mean the same labels."""
 
     name: str
     classes: list[str]
@@ -137,27 +138,40 @@ class LinearHead:
     """A classifier's last layer, which needs no more than the cached features of the layer before it."""
 
     layer: str
-    weight: torch.Tensor  # (classes, width), or the same as a 1 x 1 convolution
-    bias: torch.Tensor | None
+    classes: list[str]
+    module: nn.Module
 
     @classmethod
-    def of(cls, classifier: Classifier) -> "LinearHead":
-        """Return the head of a network whose `final` layer is among its backbone's `head_layers`."""
+    def of(cls, classifier: Classifier, layer: str = FINAL) -> "LinearHead":
+        """Return the head of a network that ends at `layer`, which is among its backbone's `head_layers`."""
         network: Any = classifier.network
-        return cls(FINAL, network.get_classifier().weight, network.get_classifier().bias)
+        return cls(layer, classifier.classes, network.get_classifier())
 
     @classmethod
     def of_stored(cls, store: Store, model: Model) -> "LinearHead":
-        """Read the head of a stored model on frozen features, without building its network."""
+        """Read the head of a stored model on frozen features. Its network is built only if classes were merged."""
+        saved = store.catalog.get(ClassList, model.classes).names
+        classes = [name for name in map(store.class_changes.current, saved) if name is not None]
+        if len(set(classes)) < len(saved):
+            return cls.of(models.load(store, model.name), model.layer)
         folder = model_files.fetch(store, model)
         name = json.loads((folder / "config.json").read_text())["pretrained_cfg"]["classifier"]
         with safe_open(folder / "model.safetensors", "pt") as weights:
-            return cls(model.layer, weights.get_tensor(f"{name}.weight"), weights.get_tensor(f"{name}.bias"))
+            state = {
+                "weight": weights.get_tensor(f"{name}.weight").flatten(1),
+                "bias": weights.get_tensor(f"{name}.bias"),
+            }
+        linear = nn.Linear(state["weight"].shape[1], len(classes), device="meta")
+        linear.load_state_dict(state, assign=True)
+        return cls(model.layer, classes, linear)
 
     def on(self, features: FeatureTable) -> Probabilities:
+        convolves = any(isinstance(module, nn.Conv2d) for module in self.module.modules())
+
         @torch.no_grad()
         def probabilities(ids: Ids) -> NDArray[Any]:
             values = torch.from_numpy(features.take(ids, self.layer))
-            return torch.nn.functional.linear(values, self.weight.flatten(1), self.bias).softmax(1).numpy()
+            logits: torch.Tensor = self.module(values[:, :, None, None] if convolves else values)
+            return logits.flatten(1).softmax(1).numpy()
 
         return probabilities

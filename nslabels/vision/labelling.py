@@ -38,7 +38,7 @@ from nslabels.vision.preprocessing import Preprocessing
 
 NO_POOL = "The store has no pool to label. Add one with `nslabels add FOLDER`."
 # An unfinished iteration is resumed by a job that agrees with it in these.
-_SAME_JOB = ("teacher_digest", "precision", "top_k", "embeddings", "distances", "features", "removed")
+_SAME_JOB = ("teacher_digest", "classes", "precision", "top_k", "embeddings", "distances", "features", "removed")
 
 
 @dataclass(frozen=True)
@@ -105,16 +105,16 @@ class Labeller:
     ) -> Labelled:
         """Label with a stored head on frozen features. Only images without cached features go through a network."""
         backbone = Backbone(self.store, self.store.catalog.get(Features, model.features))
+        head = LinearHead.of_stored(self.store, model)
         teacher = Teacher(
             name=model.name,
-            classes=self.store.classes(model.classes),
+            classes=head.classes,
             digest=model.digest,
             parameters=model.parameters,
             preprocessing=backbone.record.preprocessing,
         )
         if reused := self._reusable(teacher, bool(distances or own_features), newest):
             return reused
-        head = LinearHead.of_stored(self.store, model)
         self._keep_crops(backbone.preprocessing)
         if own_features:
             distances = distances or self.features(backbone)
@@ -217,11 +217,18 @@ class Labeller:
     def _precise_enough(self, record: Features) -> bool:
         return not self.exact or record.precision in ("", "fp32")
 
+    def _wrote(self, teacher: Teacher, iteration: Iteration) -> bool:
+        return iteration.teacher_digest == teacher.digest and self.store.classes(iteration.classes) == teacher.classes
+
     def _iteration(
         self, images: Images, teacher: Teacher, features: FeatureTable | None, snapshot: int | None
     ) -> Iteration:
         """Return the record of the iteration to write into. A new one has no number yet."""
         if self.extend:
+            require(
+                self._wrote(teacher, self.extend),
+                "Classes have been merged or dropped since the newest iteration. Leave out --extend.",
+            )
             return self.extend
         planned = plan_iteration(
             images,
@@ -255,7 +262,7 @@ class Labeller:
             for each in reversed(complete[-1:] if newest else complete):
                 current = each.number > after or each.images_version == images.version
                 enough = each.top_k >= top_k and (each.distances or not needs_distances)
-                if each.teacher_digest == teacher.digest and current and enough:
+                if current and enough and self._wrote(teacher, each):
                     return Labelled(each, resumed=each.images, reused=True)
             return None
 

@@ -112,7 +112,9 @@ def test_a_folder_a_list_and_an_archive_score_as_the_same_images_do_in_the_store
             archive.write(path, path.relative_to("test"))
     save_teacher("m", CLASSES, change=lambda network: network.head.fc.bias[1].fill_(99))  # always green
     before = snapshot("nslabels.db")
-    sources = [{"data": "test"}, {"data": "test.zip"}]
+    shutil.copytree("test", "dataset/test")
+    make_folder("dataset/train", {"blue": 2, "red": 2}, seed=9)
+    sources = [{"data": "test"}, {"data": "test.zip"}, {"data": "dataset", "split": "test"}]
     sources.append({"data": "list.csv", "image_column": "photo", "label_column": "truth"})
     outside = [nslabels.eval("m", "teacher", **source).models for source in sources]
     assert snapshot("nslabels.db") == before

@@ -211,9 +211,10 @@ def test_imagenet_a_keeps_only_its_own_classes_logits():
 def test_a_folder_leaves_out_what_the_model_trained_on(taught):
     make_folder("extra", {"red": 3, "blue": 2}, seed=5)
     write("extra/red/seen.png", Path("train/red/00.png").read_bytes())
+    write("extra/blue/resized.png", Image.open("train/blue/01.png").resize((48, 48)))
     write("extra/red/broken.png", b"")
     result = nslabels.eval(data="extra")
-    assert (result.images, result.trained_on, result.failed, result.models[0].accuracy) == (5, 1, 1, 1)
+    assert (result.images, result.trained_on, result.failed, result.models[0].accuracy) == (5, 2, 1, 1)
 
 
 def test_imagenet_c_is_divided_by_alexnets_errors():
@@ -279,7 +280,9 @@ def test_imagenet_p_clips_are_read_frame_by_frame(taught):
         ({"corruptions": True, "reference": "nobody"}, "Unknown model"),
         ({"data": "nowhere"}, "no folder"),
         ({"data": "val/red"}, "have no class"),
-        ({"data": "."}, "look like splits"),
+        ({"data": ".", "split": "test"}, "has no test split"),
+        ({"data": "val", "label_pattern": "("}, "not a regular expression"),
+        ({"label_column": "y"}, "goes with --data"),
     ],
 )
 def test_bad_input_writes_nothing(taught, options, message):

@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 
 from nslabels.errors import require
 from nslabels.options.base import Location, Option, as_tuple
+from nslabels.options.images import AddOptions
 from nslabels.options.shared import BatchSize, DeviceOptions
 
 OTHER_DATA = "Images outside the store"
 ROBUSTNESS = "Robustness"
 DEFAULT_EPS = 2.0
+_AS_FOR_ADD = ("classes", "image_column", "label_column", "labels_from", "class_level", "label_pattern", "root")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class EvalOptions(DeviceOptions):
     ] = None
     image_column: Annotated[str | None, Option("A list's column of paths, as for `add`.", OTHER_DATA)] = None
     label_column: Annotated[str | None, Option("A list's column of labels, as for `add`.", OTHER_DATA)] = None
+    labels_from: Annotated[
+        Location | None, Option("Where the labels are, as for `add`.", OTHER_DATA, metavar="WHERE")
+    ] = None
+    class_level: Annotated[int | None, Option("Which folder names the class, as for `add`.", OTHER_DATA)] = None
+    label_pattern: Annotated[
+        str | None, Option("Finds the class in a file's name, as for `add`.", OTHER_DATA, metavar="REGEX")
+    ] = None
     root: Annotated[
         Location | None, Option("The folder that a list's relative paths start from.", OTHER_DATA, metavar="DIR")
     ] = None
@@ -96,7 +105,8 @@ class EvalOptions(DeviceOptions):
         return list(dict.fromkeys(as_tuple(self.eps))) or ([DEFAULT_EPS] if self.attack else [])
 
     def check(self) -> None:
-        for name in ("classes", "image_column", "label_column", "root", "restrict_classes"):
-            require(
-                self.data is not None or getattr(self, name) is None, f"--{name.replace('_', '-')} goes with --data."
-            )
+        if self.data is not None:
+            AddOptions(self.data, **{name: getattr(self, name) for name in _AS_FOR_ADD})  # which checks them
+            return
+        for name in (*_AS_FOR_ADD, "restrict_classes"):
+            require(getattr(self, name) is None, f"--{name.replace('_', '-')} goes with --data.")

@@ -12,7 +12,7 @@ import torch
 
 from nslabels import fs
 from nslabels.errors import listing, require
-from nslabels.io.table_reader import read_classes
+from nslabels.io.class_files import read_class_table
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.base import as_tuple
 from nslabels.options.evaluation import EvalOptions
@@ -100,17 +100,20 @@ def _read_data(ctx: _Context, location: str) -> Benchmark | EvalSet:
         fs.is_remote(location) or Path(location).exists(),
         f"There is no folder or file {location}. --data takes a labelled folder, a list or a published test set.",
     )
-    names = read_classes(options.classes) if options.classes else None
-    if benchmark := published.read(Path(location), names, options.limit, options.seed, ctx.reporter):
+    if benchmark := published.read(Path(location), options.classes, options.limit, options.seed, ctx.reporter):
         return benchmark
     reading = ReadOptions(
         needs_labels=True,
-        classes=names,
+        by_split=True,
+        classes=read_class_table(options.classes) if options.classes else None,
         image_column=options.image_column,
         label_column=options.label_column,
+        labels_from=None if options.labels_from is None else os.fspath(options.labels_from),
+        class_level=options.class_level,
+        label_pattern=options.label_pattern,
         root=None if options.root is None else os.fspath(options.root),
     )
-    return eval_sets.from_source(ctx.store, location, reading, ctx.reporter)
+    return eval_sets.from_source(ctx.store, location, reading, options.split, ctx.reporter)
 
 
 def _on_clean_images(ctx: _Context, data: EvalSet | None, classifiers: list[Classifier]) -> Evaluation:

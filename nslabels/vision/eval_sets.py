@@ -13,9 +13,10 @@ from nslabels.io.decode import content_hash
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import contents_trained_on, held_out_trained_on
-from nslabels.sources.detect import open_source
+from nslabels.sources.detect import open_sources
 from nslabels.sources.entries import Entry, ReadOptions
-from nslabels.store import Store
+from nslabels.sources.near_copies import copied_outside
+from nslabels.store import Store, lineage
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.reader import File, ImageReader, Reader, fetch
@@ -53,9 +54,15 @@ def from_split(images: Images, split: Split, records: Sequence[Model], reporter:
     return whole.without_seen(held_out_trained_on(images, list(records), ids, reporter))
 
 
-def from_source(store: Store, location: str, reading: ReadOptions, reporter: Reporter) -> EvalSet:
-    """Return the labelled images of anything that `add` reads. Nothing of them is added to the store."""
-    source = open_source(location, reading, Path(store.path))
+def from_source(store: Store, location: str, reading: ReadOptions, split: Split, reporter: Reporter) -> EvalSet:
+    """Return the labelled images of anything that `add` reads: of a dataset with splits, those of `split`."""
+    sources = open_sources(location, reading, Path(store.path))
+    if len(sources) > 1:
+        found = listing(each.split for each in sources)
+        sources = [each for each in sources if each.split == split]
+        require(sources, f"{location} has no {split} split, only {found}. Change --split, or name one split's images.")
+        reporter.note(f"{location} has several splits. Its {split} split is scored, as --split says.")
+    source = sources[0]
     entries = list(source.entries)
     for note in source.notes:
         reporter.note(note)
@@ -79,12 +86,16 @@ def from_source(store: Store, location: str, reading: ReadOptions, reporter: Rep
 
 
 def without_trained_on(eval_set: EvalSet, store: Store, records: list[Model], reporter: Reporter) -> EvalSet:
-    """Return a set of files outside the store, less those that these models trained on."""
+    """Return a set of files outside the store, less those that these models trained on, or on near-copies of."""
     if not records:
         return eval_set
     files = (eval_set.files.read(one)[0] for one in eval_set.ids[:, None])
     hashes = pa.array([content_hash(file.data) if isinstance(file, File) else "" for file in files], pa.string())
-    return eval_set.without_seen(contents_trained_on(Images(store), records, hashes, reporter))
+    images = Images(store)
+    learnt = lineage.learnt_from(images, records)
+    trained = np.flatnonzero(learnt.labeled | learnt.selected)
+    seen = contents_trained_on(images, records, hashes, reporter)
+    return eval_set.without_seen(seen | copied_outside(images, trained, eval_set.files, eval_set.ids, reporter))
 
 
 class _EntryReader:

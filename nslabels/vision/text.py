@@ -2,12 +2,10 @@
 
 import io
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -132,7 +130,7 @@ def _require_distinct(classes: list[str], texts: torch.Tensor) -> None:
 
 def _class_embeddings(model: OpenClipModel, prompts: list[list[str]], reporter: Reporter) -> torch.Tensor:
     """Return a unit vector for each class's prompts. The text tower is loaded only for those not in the cache."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nslabels", "text")
+    home = fs.cache_folder() / "text"
     weights = model.weights_file.resolve()
     identity = [str(weights), fs.stamp(str(weights)), model.model_cfg]
     files = [home / f"{xxhash.xxh3_128_hexdigest(json.dumps([identity, some]).encode())}.npy" for some in prompts]

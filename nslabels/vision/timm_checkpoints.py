@@ -11,7 +11,7 @@ import torch
 from timm.utils import natural_key
 
 from nslabels.errors import require
-from nslabels.io.table_reader import read_classes
+from nslabels.io.class_files import read_classes
 from nslabels.vision.hub import Checkpoint
 
 CLASSES_FILE = "classes.txt"

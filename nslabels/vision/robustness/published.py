@@ -11,6 +11,8 @@ import torch
 
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.io.cells import class_name
+from nslabels.io.class_files import read_classes
+from nslabels.options.base import Location
 from nslabels.progress import Reporter
 from nslabels.sources import layout
 from nslabels.sources.folders import walk
@@ -41,12 +43,12 @@ def sample(count: int, limit: int | None, seed: int) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).permutation(count)[:limit])
 
 
-def read(folder: Path, names: list[str] | None, limit: int | None, seed: int, reporter: Reporter) -> Benchmark | None:
-    """Return the benchmark in a folder, or None if it has none of their layouts. `names` are for a labels.npy."""
+def read(folder: Path, classes: Location | None, limit: int | None, seed: int, reporter: Reporter) -> Benchmark | None:
+    """Return the benchmark in a folder, or None if it has none of their layouts. `classes` is for a labels.npy."""
     if not folder.is_dir():
         return None
     if (folder / "labels.npy").is_file():
-        return _cifar_c(folder, names, limit, seed)
+        return _cifar_c(folder, read_classes(classes) if classes else CIFAR_CLASSES, limit, seed)
     files = list(walk(folder, Path()))
     # The archives of ImageNet-C unpack to a folder for each group of kinds, so count from the file up.
     images = [(folder / name).parts for name in files if layout.is_image(name)]
@@ -128,7 +130,7 @@ def _imagenet_p(groups: Groups) -> Benchmark:
     return _benchmark("perturbations", batches, groups, _IMAGENET_P)
 
 
-def _cifar_c(folder: Path, names: list[str] | None, limit: int | None, seed: int) -> Benchmark:
+def _cifar_c(folder: Path, names: list[str], limit: int | None, seed: int) -> Benchmark:
     """Read `labels.npy`, and for each kind an array that has the same images at each severity in turn."""
     arrays = {}
     for path in sorted(folder.glob("[!.]*.npy")):
@@ -137,7 +139,6 @@ def _cifar_c(folder: Path, names: list[str] | None, limit: int | None, seed: int
         except (ValueError, EOFError) as error:
             raise NslabelsError(f"Can't read {path}: {first_line(error)}") from None
     labels = arrays.pop("labels")
-    names = names or CIFAR_CLASSES
     require(arrays, f"{folder} has labels.npy, but no array of images beside it.")
     require(
         labels.ndim == 1

@@ -13,7 +13,9 @@ from test_embed import save_backbone
 import nslabels
 from helpers import CLASSES, add_tiny, encoded, make_folder, picture, rows, save_teacher, stop_at, write
 from nslabels import NslabelsError
+from nslabels.selection.distance import Distances
 from nslabels.store import Store, features, labels
+from nslabels.store.images import Images
 
 CLAUSE = "distance <= (SELECT quantile_cont(distance, 0.95) FROM latest WHERE split = 'val')"
 
@@ -85,6 +87,10 @@ def test_three_labels_a_class_and_no_val_are_enough_to_leave_out_foreign_images(
     nslabels.query(in_domain=True)
     ((foreign, all_kept),) = rows("SELECT count_if(contains(path, '/static/')), count(*) FROM manifest")
     assert foreign == 0 and all_kept > 75
+    images = Images(Store.open())
+    pool = images.ids("selectable")
+    kept = pool[~Distances(images, features.tables_of(images.store)[0]).foreign(pool)]
+    assert kept.tolist() == [image for (image,) in rows("SELECT id FROM manifest ORDER BY id")]
 
 
 def test_a_resumed_and_extended_iteration_measures_from_the_same_labelled_images(taught, monkeypatch):

@@ -269,24 +269,3 @@ class Labeller:
         found = self.ranks.run_on_rank0(find)
         self.store.catalog.refresh()
         return found
-
-
-class LabellingJob:
-    """One predictor's pass over the pool and val."""
-
-    def __init__(
-        self, store: Store, predictor: Predictor, ranks: Ranks, reporter: Reporter, *, snapshot: int | None = None
-    ) -> None:
-        self._predictor = predictor
-        self._snapshot = snapshot
-        self._labeller = Labeller(
-            store=store, device=predictor.device, precision=predictor.precision, ranks=ranks, reporter=reporter
-        )
-
-    def run(self, *, crops: bool = False) -> Iteration:
-        labeller = replace(self._labeller, keep_crops=crops)
-        classifier = self._predictor.classifier
-        if self._predictor.features:
-            return labeller.with_model(classifier, own_features=True, snapshot=self._snapshot).iteration
-        labeller._keep_crops(classifier.preprocessing)
-        return labeller.write(NetworkSource(self._predictor), snapshot=self._snapshot).iteration

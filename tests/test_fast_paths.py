@@ -1,8 +1,5 @@
 """Each shortcut against the plain way that it replaces."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import duckdb
@@ -17,17 +14,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nslabels
-from helpers import CLASSES, add_tiny, picture, rows, save_teacher, store_iteration, view, write
+from helpers import CLASSES, CPU, add_tiny, picture, rows, save_teacher, store_iteration, view, write
 from nslabels import NslabelsError
 from nslabels.inspection import drift
 from nslabels.io import decode as pixels
+from nslabels.progress import Reporter
 from nslabels.selection import leaks
 from nslabels.store import manifests, tables
 from nslabels.trainer.cpu_fixes import FasterConvolutions
 from nslabels.vision import winograd
-from nslabels.vision.backend import folded
-from nslabels.vision.models import Classifier
-from nslabels.vision.predictor import Predictor
+from nslabels.vision.backend import Backend
+from nslabels.vision.fast_paths import FastPath
+from nslabels.vision.fuse_conv_bn import folded
+from nslabels.vision.predictor import _head_modules
 
 
 def with_statistics(network):
@@ -105,61 +104,26 @@ def test_winograd_stands_in_for_plain_convolutions_only(changes, used, monkeypat
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "dla34", "levit_128s"])
 def test_every_kind_of_head_stays_in_full_precision(name):
     size, network = 224 if "levit" in name else 32, timm.create_model(name, num_classes=3)
-    classifier = Classifier(name=name, network=network, classes=CLASSES, preprocessing=view(size))
+    options = {"name": name, "batch_size": 1, "head": _head_modules(network)}
+    served = Backend(network, view(size), CPU, "bf16", Reporter(), **options).eager({FastPath.FOLDING, FastPath.HALF})
     with torch.autocast("cpu", torch.bfloat16):
-        served = Predictor(classifier, torch.device("cpu"), "bf16", nslabels.progress.Reporter())._fast
         assert served(torch.zeros(1, 3, size, size)).dtype == torch.float32
-
-
-_KERNEL = """
-import numpy as np, torch
-from helpers import view
-from nslabels.vision.resize_kernel import crop_into
-
-rng = np.random.default_rng(0)
-for changes in {}, {"interpolation": "bilinear", "crop_pct": 0.8}, {"crop_mode": "squash", "crop_pct": 0.9}:
-    v, shapes = view((12, 15), **changes), [(31, 47), (40, 19), (12, 15), (7, 9)]
-    images = {row + 1: torch.from_numpy(rng.integers(0, 256, (3, *s), np.uint8)) for row, s in enumerate(shapes)}
-    out = torch.zeros(5, 12, 15, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
-    crop_into(out, {row: image.permute(1, 2, 0) for row, image in images.items()}, v)
-    gaps = torch.cat([out[row].int() - v.crop(image[None].float()) for row, image in images.items()]).abs()
-    assert gaps.max() <= 1 and gaps.float().mean() < 0.01 and not out[0].any(), (changes, gaps.max())
-"""
-
-
-def test_the_resize_kernel_equals_torch_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parent)}
-    done = subprocess.run([sys.executable, "-c", _KERNEL], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("cubic", [True, False])
-def test_the_resize_kernel_compiles_for_an_h100(cubic, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from nslabels.vision.resize_kernel import _crop
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"height": 224, "width": 224, "cubic": cubic, "block": 256}
-    signature = {"plans": "*i64", "out": "*u8"} | dict.fromkeys(constants, "constexpr")
-    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-    assert triton.compile(triton.compiler.ASTSource(_crop, signature, constants), target).asm["cubin"]
 
 
 def test_kept_crops_give_the_same_labels_without_decoding(taught, monkeypatch):
     write("pool/red/00.png", b"no longer an image")
     nslabels.infer(keep_crops=True)
     nslabels.add(write("more/new.png", picture(5)).parent)
-    decoded, decode = [], pixels.decode
-    monkeypatch.setattr(pixels, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded, decode = set(), pixels.decode
+    monkeypatch.setattr(pixels, "decode", lambda data, *rest: decoded.add(data) or decode(data, *rest))
     assert nslabels.infer().failed == 1 and len(decoded) == 1
     assert rows("SELECT count(*), max(tv) < 1e-5 FROM drift(1, 3)") == [(119, True)]
     nslabels.infer(keep_crops=True)
     nslabels.infer()
-    assert len(decoded) == 2 and nslabels.verify().ok
+    assert len(decoded) == 1 and nslabels.verify().ok
 
     nslabels.infer(teacher=save_teacher("other", CLASSES, input_size=(3, 24, 24), crop_pct=0.8))
-    assert len(decoded) == 122
+    assert len(decoded) == 120
     nslabels.gc(idle=0, yes=True)
     (table,) = Path("nslabels.db").glob("crops_*")
     next(table.glob("data/*")).write_bytes(b"damaged")
@@ -218,6 +182,7 @@ def test_many_unread_images_are_screened_as_training_reads_them(taught, monkeypa
     nslabels.add("test", as_="test")
     assert nslabels.eval(student.name, split="test").trained_on == 1
     assert nslabels.eval(student.name).trained_on == 0
+    nslabels.add("more")
     with pytest.raises(NslabelsError, match="held out"):
         nslabels.train("manifest.lance", steps=1)
 

@@ -1,18 +1,75 @@
-"""The accelerator path against the CPU path. These skip without one."""
+"""Every command that runs a model, on a GPU against the CPU. Without one, test_pretend_gpu.py runs these."""
+
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import nslabels
-from helpers import encoded, load_all, picture, rows, view, write
+from helpers import CLASSES, COLOURS, encoded, picture, rows, view, write
+from nslabels.progress import Reporter
+from nslabels.store import Store
+from nslabels.store.images import Images
+from nslabels.store.reader import ImageReader
 from nslabels.trainer import data
 from nslabels.trainer.augment import Augment
-from nslabels.vision import loader
+from nslabels.vision import doctor, models
 from nslabels.vision.device import pick_device
+from nslabels.vision.fast_paths import PLAIN, FastPath
+from nslabels.vision.loader import LOADING_PATHS, Loader
+from nslabels.vision.predictor import Predictor
 
 DEVICE = pick_device(None)
+NVIDIA = DEVICE.type == "cuda" and not torch.version.hip
+PRETEND = sys.modules.get("pretend_cuda")
+STUDENT = {"steps": 12 if PRETEND else 60, "batch_size": 16}
+FALLBACKS = ("Running without", "Pillow decodes", "did not load", "overflow", "ran out of memory", "can't use")
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def photo_folder(tmp_path_factory):
+    """A store of JPEGs of several sizes and some PNGs, with a teacher and its labels from the CPU in fp32."""
+    folder = tmp_path_factory.mktemp("photos")
+    on_cpu = {"store": folder / "nslabels.db", "device": "cpu", "precision": "fp32"}
+    for seed, (split, count) in enumerate({"labeled": 6, "val": 6, "unlabeled": 14}.items()):
+        for index, name in enumerate(CLASSES):
+            for number in range(count):
+                image = picture([seed, index, number], (140 + 8 * (number % 3), 130), COLOURS[name])
+                format = "JPEG" if number % 5 else "PNG"
+                write(folder / split / name / f"{number}.{format}", encoded(image, format))
+        nslabels.add(folder / split, as_=split, store=on_cpu["store"])
+    nslabels.train(name="teacher", model="nsnet16", img_size=24, steps=40, batch_size=16, color=False, **on_cpu)
+    nslabels.infer(**on_cpu)
+    return folder
+
+
+@pytest.fixture
+def photos(photo_folder, tmp_path):
+    shutil.copytree(photo_folder, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture(autouse=True)
+def strict(request, monkeypatch):
+    """Fail on a fault that the pretend device has seen, and on any fallback, unless the test has planted it."""
+    notes, note = [], Reporter.note
+    monkeypatch.setattr(Reporter, "note", lambda self, text: notes.append(text) or note(self, text))
+    if PRETEND:
+        PRETEND.ledger.clear()
+    yield notes
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE)
+    if "planted" not in request.fixturenames:
+        assert not (PRETEND and PRETEND.ledger.faults)
+        assert not [text for text in notes if any(words in text for words in FALLBACKS)]
+
+
+def assert_labels_agree(first, second, limit=0.005):
+    ((count, tv),) = rows(f"SELECT count(*), avg(tv) FROM drift({first}, {second})")
+    assert count == 60 and tv < limit
 
 
 def test_awkward_jpegs_decode_as_on_the_cpu():
@@ -28,58 +85,96 @@ def test_awkward_jpegs_decode_as_on_the_cpu():
     write("pool/rgb.jpg", encoded(image, "JPEG", keep_rgb=True))
     write("pool/cmyk.jpg", encoded(image.convert("CMYK"), "JPEG"))
     write("pool/grey.jpg", encoded(image.convert("L"), "JPEG"))
-    write("pool/huge.jpg", encoded(picture(0, (6000, 4000)), "JPEG"))
+    write("pool/small.jpg", encoded(picture(0, (64, 64)), "JPEG"))
+    write("pool/sliver.jpg", encoded(picture(0, (2600, 130)), "JPEG"))
+    write("pool/huge.jpg", encoded(picture(0, (2400, 1800)), "JPEG"))
     write("pool/other.png", image)
     nslabels.add("pool")
-    on_cpu, on_gpu = load_all(view(64, crop_pct=0.9)), load_all(view(64, crop_pct=0.9), DEVICE)
-    assert on_cpu.keys() == on_gpu.keys()
-    for name in on_cpu:
-        assert np.abs(on_cpu[name] - on_gpu[name]).mean() < 1.5, name
+    images = Images(Store.open())
+    paths = LOADING_PATHS if NVIDIA else None
+    loader = Loader(ImageReader(images), view(64, crop_pct=0.9), DEVICE, paths)
+    on_gpu = loader.load(images.ids("true"))
+    on_cpu = Loader(ImageReader(images), view(64, crop_pct=0.9), torch.device("cpu"), PLAIN).load(on_gpu.ids)
+    assert [Path(failure.path).name for failure in on_gpu.failures] == ["broken.jpg"]
+    assert (on_cpu.pixels.float() - on_gpu.claim().cpu()).abs().mean((1, 2, 3)).max() < 1.5
+    # The broken file has taken no other with it. The sliver is resized by torch.
+    assert not NVIDIA or (loader.used[FastPath.NVJPEG], loader.used[FastPath.KERNEL]) == (22, 21)
 
 
-def test_the_resize_kernel_is_in_use_and_kept_crops_give_the_same_labels(taught):
-    if DEVICE.type == "cuda":
-        assert loader._ragged_kernel(view(224, crop_pct=0.875), DEVICE)
-    nslabels.infer()
-    nslabels.infer(keep_crops=True)
-    assert rows("SELECT count(*), max(tv) < 1e-3 FROM drift(2, 3)") == [(120, True)]
-
-
-def test_noise_is_the_same_as_on_the_cpu():
-    noise = Augment(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
-    canvases = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
-    on_cpu, on_gpu = (noise(x, 32, np.random.default_rng(0)).cpu() for x in (canvases, canvases.to(DEVICE)))
+def test_augmentation_is_the_same_as_on_the_cpu():
+    augment = Augment(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
+    images = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
+    on_cpu, on_gpu = (augment(x, 32, np.random.default_rng(0)).cpu() for x in (images, images.to(DEVICE)))
     assert (on_cpu - on_gpu).abs().mean() < 0.1
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_labels_are_the_same_as_on_the_cpu(taught, compile):
-    nslabels.infer(device="cpu", precision="fp32")
-    result = nslabels.infer(compile=compile, batch_size=16)
-    assert result.device == str(DEVICE) and not any("failed" in note for note in result.notes)
-    assert rows("SELECT count(*), avg(tv) < 0.005 FROM drift(2, 3)") == [(120, True)]
+@pytest.mark.parametrize("options", [{}, {"precision": "fp32"}, {"compile": True}, {"keep_crops": True}], ids=str)
+def test_infer_gives_the_cpus_labels(photos, options):
+    result = nslabels.infer(batch_size=16, **options)
+    assert result.device == str(DEVICE) and result.precision == options.get("precision", "fp16")
+    assert_labels_agree(1, 2)
 
 
-@pytest.mark.parametrize("options", [{}, {"compile": True}, {"precision": "fp16"}, {"streamed": True}])
-def test_a_student_learns(taught, monkeypatch, options):
-    if "streamed" in options:
-        monkeypatch.setattr(data.TrainLoader, "cache", lambda *_: None)
-        options = {}
-    nslabels.query()
-    result = nslabels.train("manifest.lance", steps=60, batch_size=16, **options)
+@pytest.mark.parametrize("gpus", [{"device": "cuda:1"}, {"devices": 2}], ids=str)
+def test_infer_on_a_second_gpu(photos, gpus):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    nslabels.infer(batch_size=8, **gpus)
+    assert_labels_agree(1, 2)
+    assert not PRETEND or (PRETEND.ledger.gpus == {1 if "device" in gpus else 0} and PRETEND.ledger.resized)
+
+
+def test_the_main_job(photos):
+    nslabels.infer(batch_size=16)
+    nslabels.query("conf > 0.3", balance=130_000)
+    result = nslabels.train("manifest.lance", **STUDENT)
     assert result.device == str(DEVICE) and result.val_accuracy > 0.9
 
 
-@pytest.mark.parametrize("options", [{}, {"compile": True}, {"devices": 2}])
-def test_a_run_keeps_its_accuracy(taught, options):
+@pytest.mark.parametrize("options", [{"compile": True}, {"precision": "fp16"}, {"precision": "fp32"}], ids=str)
+def test_a_student_learns_from_streamed_images(photos, monkeypatch, options):
+    monkeypatch.setattr(data.TrainLoader, "cache", lambda *_: None)
+    nslabels.query()
+    assert nslabels.train("manifest.lance", **STUDENT, **options).val_accuracy > 0.9
+    assert not PRETEND or PRETEND.ledger.resized > 100
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"devices": 2}], ids=str)
+def test_a_run_keeps_its_accuracy(photos, options):
+    if options and PRETEND:
+        pytest.skip("needs NCCL and real compilation")
     if options.get("devices", 1) > max(1, torch.cuda.device_count()):
         pytest.skip("needs two GPUs")
-    result = nslabels.run(steps=60, batch_size=16, relabels=3, **options)
-    assert [score.accuracy > 0.9 for score in result.models] == [True] * 3 and nslabels.verify().ok
+    result = nslabels.run(teacher="teacher", relabels=2, **STUDENT, **options)
+    assert min(score.accuracy for score in result.models) > 0.9 and nslabels.verify().ok
 
 
-def test_robustness_is_the_same_as_on_the_cpu(taught):
-    stress = {"corruptions": True, "perturbations": True, "attack": True, "limit": 10, "precision": "fp32"}
-    on_cpu, on_gpu = (nslabels.eval(device=device, **stress).robustness for device in ("cpu", None))
-    rates = [name not in ("ce", "fr", "mce", "mfr") for name in on_cpu["measure"].to_pylist()]
-    assert np.abs(on_cpu["value"].to_numpy() - on_gpu["value"].to_numpy())[rates].mean() < 0.01
+def test_eval_and_robustness_are_the_same_as_on_the_cpu(photos):
+    stress = {"corruptions": not PRETEND, "perturbations": not PRETEND, "attack": True, "pgd_steps": 2, "limit": 3}
+    on_cpu, on_gpu = (nslabels.eval(device=name, precision="fp32", **stress) for name in ("cpu", None))
+    assert on_cpu.models[0].accuracy == on_gpu.models[0].accuracy
+    rates = [name not in ("ce", "fr", "mce", "mfr") for name in on_cpu.robustness["measure"].to_pylist()]
+    assert np.abs(on_cpu.robustness["value"].to_numpy() - on_gpu.robustness["value"].to_numpy())[rates].mean() < 0.01
+
+
+def test_pixels_that_are_already_cropped_get_the_cpus_classes(photos):
+    teacher = models.load(Store.open(), "teacher")
+    pixels = torch.from_numpy(np.stack([picture(0, colour=COLOURS[name]) for name in CLASSES])).permute(0, 3, 1, 2)
+    assert Predictor(teacher, DEVICE, "fp16", Reporter()).classify(pixels).tolist() == [0, 1, 2]
+
+
+def test_features_and_their_distances_are_the_same_as_on_the_cpu(photos):
+    shutil.copytree("nslabels.db", "cpu.db")
+    nslabels.infer(embeddings=True, device="cpu", precision="fp32", store="cpu.db")
+    nslabels.infer(embeddings=True, batch_size=16)
+    assert_labels_agree(1, 2)
+    ours, theirs = (np.array(rows("SELECT distance FROM latest ORDER BY id", store=at)) for at in (None, "cpu.db"))
+    assert np.abs(ours - theirs).mean() < 0.05 * theirs.mean()
+
+
+def test_doctor_finds_every_path_in_use(photos, monkeypatch):
+    monkeypatch.setattr(doctor, "STAGE_SECONDS", 0)
+    result = nslabels.doctor(batch_size=16, compile=DEVICE.type == "cuda")
+    assert result.ok and result.distance_from_cpu < 1e-3 and min(result.rates.values()) > 0
+    off = [row["path"] for row in result.paths.to_pylist() if not row["in_use"]]
+    assert not NVIDIA or off == [FastPath.WINOGRAD.value]

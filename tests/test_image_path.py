@@ -22,6 +22,7 @@ from helpers import encoded, load_all, picture, rows, save_teacher, stored_proba
 from nslabels.io import decode
 from nslabels.io.decode import examine
 from nslabels.limits import BadImage
+from nslabels.vision import fast_paths
 
 sides = st.integers(9, 120)
 
@@ -195,7 +196,8 @@ def test_large_jpegs_agree_with_a_full_decode(size):
     assert np.abs(load_all(view(32))["a.jpg"] - theirs.permute(1, 2, 0).numpy()).mean() < 1
 
 
-def test_in_a_mixed_folder_each_file_gets_the_label_that_it_gets_alone():
+def test_in_a_mixed_folder_each_file_gets_the_label_that_it_gets_alone(monkeypatch):
+    monkeypatch.setattr(fast_paths, "FP32_LIMIT", 1)  # so that every job takes the same paths
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
     kinds = {

@@ -8,16 +8,20 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import nslabels
 from helpers import CLASSES, make_folder, rows, stop_at
 from nslabels import NslabelsError
+from nslabels.options.shared import JobOptions
 from nslabels.store import labels, tables
 from nslabels.trainer import checkpoint
+from nslabels.vision import distributed, watchdog
 
 LABELS = "SELECT id, top_ids, top_probs, flips FROM latest"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -54,7 +58,7 @@ def meeting_place():
 
 def test_two_ranks_finish_one_ranks_iteration_with_the_same_labels(alone, monkeypatch):
     Path("pool/red/05.png").unlink()
-    options = {"batch_size": 4, "device": "cpu", "embeddings": True}
+    options = {"batch_size": 4, "device": "cpu"}
     nslabels.infer(**options, **alone)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(labels, "COMMIT_SECONDS", 0)
@@ -64,7 +68,6 @@ def test_two_ranks_finish_one_ranks_iteration_with_the_same_labels(alone, monkey
     assert same_labels(**alone) and nslabels.verify().ok
     # Two commits before, and then two waves in which each rank wrote its own.
     assert len(tables.get("nslabels.db/labels_2.lance").get_fragments()) == 6
-    assert tables.get("nslabels.db/embeddings_2.lance").count_rows() == 137
 
 
 def test_training_resumes_on_another_number_of_ranks_with_the_same_loss_curve(alone, monkeypatch):
@@ -104,6 +107,7 @@ def test_torchruns_restart_recovers_from_a_killed_rank(alone):
     Path("dying.py").write_text(f"""
 import os, signal
 from nslabels import cli
+from nslabels.options.shared import JobOptions
 from nslabels.store import labels
 
 write, calls = labels.LabelWriter.write, []
@@ -131,3 +135,45 @@ def test_an_error_on_one_rank_is_one_message(taught):
     with pytest.raises(NslabelsError, match="2 ranks share each batch, so --batch-size must be at least 4"):
         nslabels.train(devices=2, batch_size=3, device="cpu")
     assert nslabels.infer().ranks == 1
+
+
+def trouble_on_rank_1(options):
+    """A command in which rank 0 is busy for good, or waits for rank 1, while that meets the trouble in `store`."""
+    with distributed.launch(trouble_on_rank_1, options) as ranks:
+        if ranks.rank == 1 and options.store == "error":
+            raise ValueError("its own words")
+        if ranks.rank == 1:
+            signal.raise_signal(signal.Signals[options.store])
+        ranks.all_gather(lambda: None) if options.store == "SIGKILL" else time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("error", "Rank 1 stopped with ValueError: its own words"),
+        ("SIGKILL", "Rank 1 was killed by SIGKILL, perhaps for lack of memory"),
+        ("SIGTERM", "Rank 1 was interrupted by SIGTERM"),
+    ],
+)
+def test_a_rank_in_trouble_ends_the_job_with_its_own_error(monkeypatch, trouble, message):
+    monkeypatch.setattr(watchdog, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "_UNWIND_SECONDS", 0)
+    before = dict(os.environ), signal.getsignal(signal.SIGUSR2)
+    with pytest.raises(NslabelsError, match=message):
+        trouble_on_rank_1(JobOptions(store=trouble, devices=2, device="cpu"))
+    assert before == (dict(os.environ), signal.getsignal(signal.SIGUSR2)) and not torch.distributed.is_initialized()
+
+
+def test_the_watchdogs_waits_add_up_to_under_30_seconds():
+    waits = watchdog.SAVE_SECONDS, 2 * watchdog._BEAT_SECONDS, watchdog._UNWIND_SECONDS, watchdog._EXIT_SECONDS
+    assert sum(waits) < 30
+
+
+@pytest.mark.parametrize(("variable", "share"), [("1", 4), ("3", 1)])
+def test_under_torchrun_a_rank_takes_its_share_of_the_cores(monkeypatch, variable, share):
+    launched = {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": variable}
+    for name, value in launched.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(distributed, "cores", lambda: 16)
+    with distributed.launch(print, JobOptions(devices=1)):
+        assert torch.get_num_threads() == share

@@ -1,8 +1,10 @@
 """Images at a model's size, kept on request so that later passes need not decode them. They are exact, and large."""
 
 import json
+import math
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -17,9 +19,17 @@ SCHEMA = pa.schema(
 
 
 def uri(store: Store, geometry: object) -> str:
-    """Of the table for one size and way of cropping. Deep images look different once their scale has widened."""
+    """Return the address of the table for one size and way of cropping."""
+    # Images of more than 8 bits look different once their scale has widened.
     scales = [(root.number, root.whites) for root in store.catalog.all(Root) if root.whites]
     return store.uri(PREFIX + xxhash.xxh3_64_hexdigest(json.dumps([geometry, scales]).encode()))
+
+
+def record_batch(ids: tables.Ids, pixels: np.ndarray) -> pa.RecordBatch:
+    """Return the table's rows for uint8 (n, h, w, 3) crops."""
+    offsets = np.arange(len(ids) + 1) * math.prod(pixels.shape[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(pixels))]
+    return pa.record_batch([ids, pa.Array.from_buffers(pa.large_binary(), len(ids), buffers)], schema=SCHEMA)
 
 
 def append(uri: str, rows: pa.Table) -> None:

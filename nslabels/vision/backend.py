@@ -1,62 +1,140 @@
-"""A classifier's network in the form that inference runs: from pixels to outputs, folded, in its precision."""
+"""The forms in which a network runs: plain, folded, in half precision, compiled. And whether compiling pays."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d, Conv2dSame
-from torch import nn
-from torch.nn.utils import fuse_conv_bn_weights
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from nslabels.errors import first_line
+from nslabels.errors import require
 from nslabels.progress import Reporter
 from nslabels.vision import winograd
-from nslabels.vision.device import DTYPES
+from nslabels.vision.device import DTYPES, autocast, forked_rng
+from nslabels.vision.fast_paths import (
+    FP32_LIMIT,
+    HALF_LIMIT,
+    Candidates,
+    FastPath,
+    Paths,
+    compare,
+    failure_reason,
+    note_once,
+    report_dropped,
+)
+from nslabels.vision.fuse_conv_bn import folded
+from nslabels.vision.hardware import hardware, is_out_of_memory, power_of_two_below
 from nslabels.vision.preprocessing import Normalize, Preprocessing
 
-# How deep the middle features are. The last ones have learnt to put every image near some class, foreign or not.
-_MIDDLE = 0.7
+Forward = Callable[[Tensor], Tensor]
+COMPILING = "Compiling the model, which this job is long enough to repay."
+CALLS_TO_REPLAY = 3  # torch runs a CUDA graph's code once, records it in the second call, and then replays it
+_NETWORK_PATHS = frozenset({FastPath.FOLDING, FastPath.HALF, FastPath.WINOGRAD, FastPath.COMPILED})
 
 
-def inference_copy(
-    network: nn.Module, view: Preprocessing, device: torch.device, precision: str, head: list[nn.Module]
-) -> nn.Module:
-    """Return a copy of a network that takes pixels on the 0 to 255 scale."""
-    whole = nn.Sequential(Normalize(view), network)
-    in_head = {module for part in head for module in part.modules()}
-    head_names = {name for name, module in whole.named_modules() if module in in_head}
-    served: Any = folded(whole, view.size).requires_grad_(False)
-    for name, module in list(served.named_modules()) if precision != "fp32" else ():
-        if name in head_names and isinstance(module, nn.Conv2d | nn.Linear):
-            served.set_submodule(name, _FullPrecision(module))
-        elif type(module) in (nn.Conv2d, nn.Linear):
-            module.to(DTYPES[precision])  # or autocast converts the weights again for every batch
-    result: nn.Module = served.to(device, memory_format=torch.channels_last)
-    if (device.type, precision) == ("cpu", "fp32"):
-        winograd.use_in(result)
-    return result
+class Backend:
+    """Runs a network for inference on one device, with any set of fast paths.
 
+    Another way to run networks is one more `FastPath`, offered in `candidates` and built in `_build`. Unless the
+    backend is `frozen`, torch reuses its compiled code for any later network of the same architecture.
+    """
 
-class WithFeatures(nn.Module):
-    """Gives one row for each image: its logits, the `width` features before them, and its pooled middle features."""
+    def __init__(
+        self,
+        network: nn.Module,
+        view: Preprocessing,
+        device: torch.device,
+        precision: str,
+        reporter: Reporter,
+        *,
+        name: str,
+        batch_size: int,
+        head: Iterable[nn.Module] = (),
+        frozen: bool = True,
+    ) -> None:
+        self._plain = nn.Sequential(Normalize(view).eval(), network)
+        self._plain.training = False  # `eval` would change the caller's network
+        self._size = view.size
+        self._device = device
+        self._precision = precision
+        self._reporter = reporter
+        self._name = name
+        self._batch_size = batch_size  # lower once the device has run out of memory
+        self._frozen = frozen
+        in_head = {module for part in head for module in part.modules()}
+        self._head_names = {name for name, module in self._plain.named_modules() if module in in_head}
+        self._built: dict[Paths, Forward] = {}
 
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network, self.width = network, getattr(network, "head_hidden_size", None) or network.num_features
-        levels = len(getattr(network, "feature_info", [])) if hasattr(network, "forward_intermediates") else 0
-        self._level = round(_MIDDLE * (levels - 1)) if levels else None
+    def candidates(self) -> Candidates:
+        """Return the paths that cost next to nothing to set up, which are all but compilation."""
+        has_norms = any(isinstance(module, nn.BatchNorm2d) for module in self._plain.modules())
+        half = self._precision != "fp32"
+        suits_winograd = self._device.type == "cpu" and not half and any(map(winograd.suits, self._plain.modules()))
+        return {
+            FastPath.FOLDING: None if has_norms else "the model has no batch norm",
+            FastPath.HALF: None if half else "the precision is fp32",
+            FastPath.WINOGRAD: None if suits_winograd else "it is for wide convolutions in fp32, on a CPU with AVX2",
+        }
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._level is None:
-            maps, middle = self.network.forward_features(x), None
+    def run(self, paths: Paths, pixels: Tensor) -> Tensor:
+        """Return the float32 outputs for (n, 3, h, w) pixels on the device, on the 0 to 255 scale."""
+        while True:
+            size = self._batch_size
+            try:
+                return torch.cat([self._run_batch(paths, some, size) for some in pixels.split(size)])
+            except RuntimeError as error:  # leaving the handler frees what the attempt held
+                if not is_out_of_memory(error):
+                    raise
+            require(size > 1, f"{self._device} has no room for {self._name} and even one image. Free some.")
+            self._batch_size = size // 2
+            note_once(self._reporter, f"{self._device} ran out of memory, so the batch is now {size // 2:,}.")
+
+    def eager(self, paths: Paths) -> nn.Module:
+        """Return a copy of the network on the device, which takes pixels on the 0 to 255 scale."""
+        result: Any = folded(self._plain, self._size) if FastPath.FOLDING in paths else copy.deepcopy(self._plain)
+        result.eval().requires_grad_(False)
+        if FastPath.HALF in paths:
+            for name, module in list(result.named_modules()):
+                if name in self._head_names and isinstance(module, nn.Conv2d | nn.Linear):
+                    result.set_submodule(name, _FullPrecision(module))
+                elif type(module) in (nn.Conv2d, nn.Linear):
+                    module.to(DTYPES[self._precision])  # or autocast converts the weights again for every batch
+        on_device: nn.Module = result.to(self._device, memory_format=torch.channels_last)
+        if FastPath.WINOGRAD in paths:
+            winograd.use_in(on_device)
+        return on_device
+
+    def _run_batch(self, paths: Paths, pixels: Tensor, size: int) -> Tensor:
+        # A new shape would be compiled or tuned for again, so a short batch is filled up.
+        count = len(pixels)
+        if FastPath.COMPILED in paths:
+            wanted = size
+        elif hardware(self._device).tunes_each_shape:
+            wanted = size if count > size // 8 else size // 8  # two shapes, so that a few images stay cheap
         else:
-            maps, (middle,) = self.network.forward_intermediates(x, indices=[self._level])
-        features = self.network.forward_head(maps, pre_logits=True).flatten(1)
-        parts = self.network.forward_head(maps), features, features if middle is None else middle.float().mean((2, 3))
-        return torch.cat([part.float() for part in parts], 1)
+            wanted = count
+        if count < wanted:
+            pixels = torch.cat([pixels, pixels.new_zeros(wanted - count, *pixels.shape[1:])])
+        forward = self._forward(paths & _NETWORK_PATHS)
+        with autocast(self._device, self._precision if FastPath.HALF in paths else "fp32"):
+            outputs = forward(pixels.contiguous(memory_format=torch.channels_last))
+        return outputs[:count].to(torch.float32, copy=True)  # a CUDA graph reuses its output
+
+    def _forward(self, paths: Paths) -> Forward:
+        """Return the network as built for these paths. Each holds a copy of the weights, so only two are kept."""
+        forward = self._built.get(paths)
+        if forward is None:
+            forward = self._build(paths)
+            self._built = dict(list(self._built.items())[-1:]) | {paths: forward}
+        return forward
+
+    def _build(self, paths: Paths) -> Forward:
+        if FastPath.COMPILED in paths:
+            return _compile(self.eager(paths), frozen=self._frozen, graphs=True)
+        if not paths and self._device.type == "cpu":
+            return _for_trial(self._plain)
+        return self.eager(paths)
 
 
 class _FullPrecision(nn.Module):
@@ -66,108 +144,122 @@ class _FullPrecision(nn.Module):
         super().__init__()
         self.inner = inner
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            logits: torch.Tensor = self.inner(x.float())
+            logits: Tensor = self.inner(x.float())
         return logits
 
 
-_TOLERANCE = 1e-4  # of the largest output
-
-
-@torch.no_grad()
-def folded(network: nn.Module, size: tuple[int, int]) -> nn.Module:
-    """A folded copy of a network on the CPU that takes RGB pixels; or a plain copy, if folding changes its output.
-
-    It does where a convolution's output has another use besides the norm.
-    """
-    result = copy.deepcopy(network).eval()
-    if not any(isinstance(module, nn.BatchNorm2d) for module in result.modules()):
-        return result
-    probe = 255 * torch.rand(1, 3, *size, generator=torch.Generator().manual_seed(0))
-    expected, pairs = _pairs(result, probe)
-    for name, conv in pairs.items():
-        norm: Any = result.get_submodule(name)
-        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
-        result.set_submodule(name, getattr(norm, "act", nn.Identity()))
-    same = (result(probe) - expected).abs().max() <= _TOLERANCE * expected.abs().max()
-    return result if same else copy.deepcopy(network).eval()
-
-
-def _pairs(network: nn.Module, probe: torch.Tensor) -> tuple[torch.Tensor, dict[str, nn.Conv2d]]:
-    """The network's output, and by each norm's name the convolution that feeds it."""
-    names, pairs, last = {module: name for name, module in network.named_modules()}, {}, list[Any]([None, None])
-
-    def after_conv(conv: nn.Module, _: object, output: torch.Tensor) -> None:
-        last[:] = conv, output
-
-    def before_norm(norm: nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        if inputs[0] is last[1]:
-            pairs[names[norm]] = last[0]
-
-    with ExitStack() as hooks:
-        for module in names:
-            if type(module) in (nn.Conv2d, Conv2dSame):
-                hooks.enter_context(module.register_forward_hook(after_conv))
-            elif type(module) in (nn.BatchNorm2d, BatchNormAct2d) and module.track_running_stats:
-                hooks.enter_context(module.register_forward_pre_hook(before_norm))
-        return network(probe), pairs
-
-
-Forward = Callable[[torch.Tensor], torch.Tensor]
-
-# Forward FLOPs of a whole job above which compiling wins. Going by FLOPs rather than by a clock keeps runs
-# repeatable. Compiling takes about 20 s for inference and 60 s for training, which on a CPU it makes no faster.
-_WORTH_COMPILING = {("cpu", False): 2e13, ("cuda", False): 3e15, ("cuda", True): 3e15}
+def _for_trial(network: nn.Module) -> nn.Module:
+    """Return the network, or a copy of it if a pass would change its statistics."""
+    return copy.deepcopy(network).eval() if any(module.training for module in network.modules()) else network
 
 
 def count_flops(network: nn.Module, shape: tuple[int, int, int]) -> int:
-    """The cost of one image's forward pass."""
+    """Return the cost of one image's forward pass."""
     counter = FlopCounterMode(display=False)
     with torch.enable_grad(), counter:
-        copy.deepcopy(network).eval()(torch.zeros(1, *shape))
+        _for_trial(network)(torch.zeros(1, *shape))
     return counter.get_total_flops()
 
 
+def max_training_batch(network: nn.Module, shape: tuple[int, int, int], device: torch.device, precision: str) -> int:
+    """Return the largest power of two of images whose activations fit in half of a device's own memory."""
+    saved: dict[int, int] = {}
+
+    def measure(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    network = _for_trial(network)
+    weights = {parameter.data_ptr() for parameter in network.parameters()}
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+        network(torch.zeros(1, *shape))
+    each_image = sum(size for address, size in saved.items() if address not in weights)
+    if precision != "fp32":
+        each_image //= 2
+    # Besides each weight there are its gradient, AdamW's two moments and the moving average.
+    fixed = 5 * sum(parameter.nbytes for parameter in network.parameters())
+    memory = hardware(device).memory
+    assert memory, "the host's memory is not the device's own"
+    return power_of_two_below(max(0, memory - fixed) / 2 / max(1, each_image))
+
+
 def worth_compiling(device: torch.device, precision: str, flops: float, *, training: bool) -> bool:
-    if (device.type, precision, training) == ("cpu", "fp32", False):
-        return False  # with batch norm folded, it is about as fast already
-    return flops > _WORTH_COMPILING.get((device.type, training), float("inf"))
+    """Return whether a job with so many forward FLOPs repays compiling. Unlike a clock, they keep runs repeatable."""
+    return flops > hardware(device).compile_threshold(precision, training=training)
+
+
+def _compile(network: nn.Module, *, frozen: bool, graphs: bool) -> Forward:
+    """Return the network under torch.compile, which does its work in the first call. Make that on the main thread.
+
+    With `graphs`, a GPU replays it as a CUDA graph, so each call overwrites the output of the one before.
+    """
+    # These take a second to import.
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    graphs = graphs and any(parameter.is_cuda for parameter in network.parameters())
+    compiled: Forward = torch.compile(network, dynamic=False, mode="reduce-overhead" if graphs else None)
+    shapes: set[torch.Size] = set()
+
+    def forward(x: Tensor) -> Tensor:
+        if graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        if x.shape in shapes:
+            return compiled(x)
+        # Freezing packs the weights once, and fuses what follows a convolution into it. With torch's own random
+        # numbers, dropout is the same as in eager code, so that the two can be compared.
+        options: Any = inductor_config.patch(freezing=frozen, fallback_random=True)
+        # The backward pass is compiled now too, so that it fails where there is a fallback.
+        backward_now: Any = autograd_config.patch(force_non_lazy_backward_lowering=True)
+        with options, backward_now:
+            output = compiled(x)
+        shapes.add(x.shape)
+        return output
+
+    return forward
 
 
 class Compiled:
-    """A network that runs compiled, or eagerly where compiling fails. Make the first call from the main thread.
+    """A classifier in training that runs compiled, or eagerly if that fails or gives other probabilities.
 
-    Unless it is `frozen`, torch reuses the compiled code for any later network of the same architecture. With
-    `graphs`, a GPU replays it as a CUDA graph, so each call overwrites the output of the one before.
+    The first calls run both ways with the same random numbers. Make them from the main thread.
     """
 
     def __init__(self, network: nn.Module, reporter: Reporter, *, frozen: bool, graphs: bool) -> None:
-        self._network, self._reporter, self._frozen = network, reporter, frozen
-        self._graphs = graphs and next(network.parameters()).is_cuda
-        self._forward: Forward = torch.compile(network, dynamic=False, mode="reduce-overhead" if self._graphs else None)
-        self._trials = 3 if self._graphs else 1  # a graph is recorded only after a call or two
-        reporter.note("Compiling the model, which this job is long enough to repay.")
+        self._network = network
+        self._reporter = reporter
+        self._forward = _compile(network, frozen=frozen, graphs=graphs)
+        self._calls_to_check = CALLS_TO_REPLAY
+        note_once(reporter, COMPILING)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if self._graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        if not self._trials:
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._calls_to_check:
             return self._forward(x)
+        self._calls_to_check -= 1
+        # Under DDP, a pass through the wrapper would be a collective.
+        eager = copy.deepcopy(getattr(self._network, "module", self._network))
+        with forked_rng(x.device), torch.no_grad():
+            expected = _probabilities(eager(x))
         try:
-            # Imported here because it takes a second.
-            from torch._inductor import config
-
-            # Freezing packs the weights once, and fuses what follows a convolution into it.
-            patch: Any = config.patch(freezing=self._frozen)
-            with patch:
-                output = self._forward(x)
-        except torch.OutOfMemoryError:
-            raise
+            output = self._forward(x)
         except Exception as error:  # no C++ compiler, no Triton, or a model that can't be traced
-            self._reporter.note(f"Running without compilation, which failed: {first_line(error)}")
-            self._forward, self._trials = self._network, 0
-            return self._network(x)  # type: ignore[no-any-return]
-        self._trials -= 1
+            if is_out_of_memory(error):
+                raise
+            self._drop(failure_reason(error))
+            return self._forward(x)
+        limit = HALF_LIMIT if torch.is_autocast_enabled(x.device.type) else FP32_LIMIT
+        if reason := compare(_probabilities(output), expected, limit).reason:
+            self._drop(reason)
+            return self._forward(x)
         return output
+
+    def _drop(self, reason: str) -> None:
+        report_dropped(self._reporter, FastPath.COMPILED, reason)
+        self._forward = self._network
+        self._calls_to_check = 0
+
+
+def _probabilities(logits: Tensor) -> Any:
+    return logits.detach().float().softmax(1).cpu().numpy()

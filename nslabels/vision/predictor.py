@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nslabels.progress import Reporter
 from nslabels.store.failures import Failure
 from nslabels.store.labels import SoftLabels
 from nslabels.store.reader import Reader
 from nslabels.store.tables import Ids
-from nslabels.vision.backend import WithFeatures
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.encoder import Encoded, Encoder
 from nslabels.vision.models import Classifier
@@ -24,13 +22,10 @@ from nslabels.vision.models import Classifier
 
 @dataclass(frozen=True)
 class Prediction:
-    """One batch. The tensors have a unit vector for each label, and no columns unless they were asked for."""
+    """One batch's labels, and the images of it that could not be used."""
 
     labels: SoftLabels
     failures: list[Failure]
-    features: Tensor
-    middle: Tensor
-    patterns: Tensor  # a grey thumbnail less its mean: the product of two is their correlation
 
 
 class Predictor(Encoder):
@@ -45,18 +40,12 @@ class Predictor(Encoder):
         *,
         batch_size: int | None = None,
         compile: bool | None = None,
-        features: bool = False,
         caches: ImageCaches | None = None,
     ) -> None:
         self.classifier = classifier
-        self.features = features
         self._top_k = 1
-        network = WithFeatures(classifier.network) if features else classifier.network
-        self._width = WithFeatures(classifier.network).width if features else 0
-        if classifier.columns is not None:
-            network = nn.Sequential(network, _Columns(classifier.columns))
         super().__init__(
-            network,
+            classifier.network,
             classifier.preprocessing,
             device,
             precision,
@@ -64,7 +53,6 @@ class Predictor(Encoder):
             name=classifier.name,
             batch_size=batch_size,
             compile=compile,
-            thumbnails=features,
             caches=caches,
             head=_head_modules(classifier.network),
         )
@@ -80,32 +68,20 @@ class Predictor(Encoder):
         return self.encode_pixels(pixels)[:, 2 + self._top_k].astype(np.int64)
 
     def _reduce(self, outputs: Tensor) -> Tensor:
-        """Return the columns: margin, entropy, `top_k` probabilities, their class ids, and any features."""
-        classes = len(self.classifier.classes)
-        probs = outputs[:, :classes].softmax(1)
+        """Return the columns: margin, entropy, the `top_k` probabilities, and their classes' ids."""
+        probs = outputs.softmax(1)
         top = probs.topk(max(self._top_k, 2))
         margin = top.values[:, 0] - top.values[:, 1]
         entropy = torch.special.entr(probs).sum(1)
-        likeliest = top.values[:, : self._top_k], top.indices[:, : self._top_k]
-        return torch.column_stack([margin, entropy, *likeliest, outputs[:, classes:]])
+        return torch.column_stack([margin, entropy, top.values[:, : self._top_k], top.indices[:, : self._top_k]])
+
+    def _comparable(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
 
     def _prediction(self, batch: Encoded) -> Prediction:
-        widths = [1, 1, self._top_k, self._top_k, self._width]
-        margin, entropy, top_probs, top_ids, features, middle = np.hsplit(batch.rows, np.cumsum(widths))
+        margin, entropy, top_probs, top_ids = np.hsplit(batch.rows, [1, 2, 2 + self._top_k])
         labels = SoftLabels(batch.ids, top_ids.astype(np.int32), top_probs, margin[:, 0], entropy[:, 0])
-        vectors = (functional.normalize(torch.from_numpy(each)) for each in (features, middle))
-        return Prediction(labels, batch.failures, *vectors, torch.from_numpy(batch.thumbnails))
-
-
-class _Columns(nn.Module):
-    """Keeps the logits of the classes that are named."""
-
-    def __init__(self, columns: list[int]) -> None:
-        super().__init__()
-        self.columns = nn.Buffer(torch.tensor(columns))
-
-    def forward(self, logits: Tensor) -> Tensor:
-        return logits[:, self.columns]
+        return Prediction(labels, batch.failures)
 
 
 def _head_modules(network: Any) -> list[nn.Module]:

@@ -5,7 +5,7 @@ Results differ from torch's by about 1e-5 of the largest, so it is for fp32 only
 """
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ _MAX_PLACES = 64 * 64  # since training keeps the tiles, which are 2.25 times th
 
 
 def _both_ways(rows: list[list[float]]) -> Tensor:
-    """A transform of a line, as one of a flattened square."""
+    """Return a transform of a line as one of a flattened square."""
     line = torch.tensor(rows, dtype=torch.float64)
     return torch.kron(line, line).float()
 
@@ -39,13 +39,13 @@ _TO_OUTPUT = _both_ways([[*(a**power for a in _POINTS), power == 3] for power in
 
 
 def suits_layer(weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> bool:
-    """With AVX-512, oneDNN's own convolution can be twice as fast as the matrix products that this needs."""
+    """Return whether a layer gains. With AVX-512, oneDNN's own convolution can be twice as fast as this."""
     plain = (weight.shape[2:], stride, padding, dilation, groups) == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
     return plain and min(weight.shape[:2]) >= _MIN_CHANNELS and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def suits_map(x: Tensor, weight: Tensor) -> bool:
-    """A map that fills its tiles badly needs more channels to gain."""
+    """Return whether an input gains. One that fills its tiles badly needs more channels for that."""
     height, width = x.shape[2:]
     filled = height * width / ((height + -height % 4) * (width + -width % 4))
     fits = min(height, width) >= 4 and height * width <= _MAX_PLACES
@@ -53,14 +53,16 @@ def suits_map(x: Tensor, weight: Tensor) -> bool:
 
 
 def transformed(weight: Tensor) -> Tensor:
-    """(outputs, inputs, 3, 3) to (36, inputs, outputs)."""
+    """Return (outputs, inputs, 3, 3) weights as (36, inputs, outputs) filters."""
     return (_OF_WEIGHT @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2]).mT
 
 
 def convolve(x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-    """`filters` are `transformed` weights. The result is channels-last."""
+    """Return the convolution of `x` with `transformed` weights, channels last."""
     count, inputs, height, width = x.shape
-    down, across, outputs = -(-height // 4), -(-width // 4), filters.shape[2]
+    down = math.ceil(height / 4)  # tiles
+    across = math.ceil(width / 4)
+    outputs = filters.shape[2]
     padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 4 * across - width + 1, 1, 4 * down - height + 1))
     # Gathering whole pixels by number is much faster than copying strided views, above all in the backward pass.
     pixels = torch.arange(padded.numel() // inputs).view(padded.shape[:3])
@@ -73,14 +75,18 @@ def convolve(x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
     return (y if bias is None else y.add_(bias)).view(count, height, width, outputs).permute(0, 3, 1, 2)
 
 
+def suits(module: nn.Module) -> TypeGuard[nn.Conv2d]:
+    """Return whether `use_in` would change this module."""
+    if type(module) is not nn.Conv2d or module.padding_mode != "zeros":
+        return False
+    return suits_layer(module.weight, module.stride, module.padding, module.dilation, module.groups)
+
+
 def use_in(network: nn.Module) -> None:
-    """For inference on a CPU: the weights are transformed once, so they must not change afterwards."""
-    for conv in network.modules():
-        if type(conv) is not nn.Conv2d or conv.padding_mode != "zeros":
-            continue
-        if suits_layer(conv.weight, conv.stride, conv.padding, conv.dilation, conv.groups):
-            conv.filters = nn.Buffer(transformed(conv.weight))
-            conv.__class__ = _Fixed  # rather than a wrapper, since a network may read its layers' attributes
+    """Change a network for inference on a CPU. The weights are transformed once, so they must not change later."""
+    for conv in filter(suits, network.modules()):
+        conv.filters = nn.Buffer(transformed(conv.weight))
+        conv.__class__ = _Fixed  # rather than a wrapper, since a network may read its layers' attributes
 
 
 class _Fixed(nn.Conv2d):

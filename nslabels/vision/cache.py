@@ -87,9 +87,13 @@ class ImageCaches:
 
 
 def keep_crops(images: Images, view: Preprocessing, device: torch.device, reporter: Reporter) -> None:
+    store_crops(images, view, reporter)
+
+
+def store_crops(images: Images, view: Preprocessing, reporter: Reporter) -> None:
     """Store the pool's and val's crops that are missing. A file that can't be read is left for labelling to report.
 
-    They are decoded on the host whatever the `device`, since they serve later models, which no check has seen.
+    They are decoded on the host, since they serve later models, which no check has seen.
     """
     uri = crops.uri(images.store, view.geometry)
     ids = images.ids(TO_LABEL)

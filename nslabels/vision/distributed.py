@@ -73,7 +73,7 @@ class Ranks:
         """Return the process group for DDP: on GPUs one NCCL group that all models share, else the default one."""
         groups = _joined[0]
         if device.type == "cuda" and groups.nccl is None:
-            groups.nccl = distributed.new_group(backend="nccl", timeout=_PATIENCE)
+            groups.nccl = _new_group("nccl", _PATIENCE)
         return groups.nccl if device.type == "cuda" else None
 
     def all_gather(self, work: Callable[[], Result]) -> list[Result]:
@@ -177,12 +177,18 @@ def _join_torchrun() -> None:
 
 def _join(ranks: Ranks, store: distributed.Store) -> None:
     distributed.init_process_group("gloo", store=store, rank=ranks.rank, world_size=ranks.size, timeout=_PATIENCE)
-    _joined.append(_Groups(ranks, distributed.new_group(backend="gloo", timeout=_SILENCE)))
+    _joined.append(_Groups(ranks, _new_group("gloo", _SILENCE)))
+
+
+def _new_group(backend: str, timeout: timedelta) -> Any:
+    return distributed.new_group(backend=backend, timeout=timeout)
 
 
 def _leave() -> None:
-    _joined.pop().abort_nccl()
-    distributed.destroy_process_group()
+    if _joined:
+        _joined.pop().abort_nccl()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @contextmanager
@@ -233,7 +239,7 @@ def _started(command: Callable[[Job], object], options: Job, count: int) -> Iter
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
         rendezvous = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "ranks")
         # The workers are killed first, since closing a group can wait for a rank that is stuck.
-        stack.callback(lambda: _joined and _leave())
+        stack.callback(_leave)
         workers: list[Any] = []
         for rank in range(1, count):
             worker: Any = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)

@@ -78,7 +78,8 @@ class Hardware:
 
     def configure(self) -> None:
         """Set up the process for many passes of one shape."""
-        # glibc hands each step's tensors back to the system, and getting them again costs a fifth of the step.
+        # glibc hands each batch's memory back to the system. Getting it again costs a fifth of a training step on a
+        # CPU, and more than reading and hashing the files does for a GPU.
         if platform.libc_ver()[0] == "glibc":
             trim_threshold, top_pad, mmap_threshold = -1, -2, -3
             for setting, size in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (mmap_threshold, 256 << 20)):
@@ -206,6 +207,7 @@ class Cuda(Hardware):
         return min(threads, 4) if has_engine else threads
 
     def configure(self) -> None:
+        super().configure()
         torch.backends.cudnn.benchmark = True
 
     def seed(self, seed: int) -> None:
@@ -253,7 +255,7 @@ class Cuda(Hardware):
         return finished
 
 
-_KINDS = {"cuda": Cuda, "mps": Mps}
+_KINDS: dict[str, type[Hardware]] = {"cuda": Cuda, "mps": Mps}
 
 
 def hardware(device: torch.device) -> Hardware:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nslabels.options.shared import Precision
 from nslabels.progress import Reporter
 from nslabels.store.reader import File, Reader
 from nslabels.store.tables import Ids
@@ -105,8 +106,8 @@ def checked_loader(files: Reader, view: Preprocessing, device: torch.device, ids
 
 @torch.no_grad()
 def checked_precision(
-    start: Classifier, files: Reader, device: torch.device, precision: str, ids: Ids, reporter: Reporter
-) -> str:
+    start: Classifier, files: Reader, device: torch.device, precision: Precision, ids: Ids, reporter: Reporter
+) -> Precision:
     """Return `precision` for a training from `start`; or fp32, if that gives it other probabilities."""
     view = start.preprocessing
     sample = None if precision == "fp32" else Sample.draw(files, view, device, ids, _FOR_TRAINING)

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-import torch
-
 from nslabels.errors import NslabelsError, listing
 from nslabels.progress import Reporter
 from nslabels.store import Store, lineage
 from nslabels.store.records import Model, Robustness
 from nslabels.vision import models
 from nslabels.vision.eval_sets import EvalSet
+from nslabels.vision.hardware import hardware, is_out_of_memory
 from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
 from nslabels.vision.robustness import measures
@@ -90,8 +89,11 @@ class RobustnessEvaluator:
         """Attack the first `count` models."""
         for predictor in self._predictors[:count]:
             try:
-                rows = measures.attack(eval_set, predictor, strengths, steps, seed, self._reporter)
-            except torch.OutOfMemoryError:
+                with hardware(predictor.device).true_fp32():
+                    rows = measures.attack(eval_set, predictor, strengths, steps, seed, self._reporter)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise NslabelsError(
                     f"The attack ran out of memory. Lower --batch-size from {predictor.batch_size}."
                 ) from None

@@ -14,9 +14,8 @@ from helpers import CPU, make_folder, picture, rows, save_teacher, stop_at, timm
 from nslabels import NslabelsError, Progress
 from nslabels.progress import Reporter
 from nslabels.store import Store, features, labels
-from nslabels.vision import backbone as backbones
 from nslabels.vision import models
-from nslabels.vision.backbone import load_backbone
+from nslabels.vision.backbone import load_backbone, planned_input
 from nslabels.vision.distributed import SINGLE_RANK
 from nslabels.vision.embed import ensure_features
 
@@ -144,13 +143,21 @@ def test_a_published_backbone_that_the_store_knows_is_not_loaded_until_it_is_nee
         ("vit_small_patch14_dinov2", 32, "cuda", 224),
         ("vit_small_patch14_dinov2", 600, "cuda", 378),
         ("resnet18", 64, "cpu", 128),
+        ("vit_base_patch16_siglip_224", 28, "cpu", 224),
+        ("levit_128s", 28, "cpu", 224),
         ("nsnet16", 600, "cpu", 32),
     ],
 )
 def test_the_input_size_suits_the_images_and_the_device(model, side, device, size):
     nslabels.add(write("pool/a.png", picture(0, (side + 9, side))).parent)
-    store = Store.open()
-    assert backbones._suitable_size(store, models.resolve(store, model), torch.device(device)) == (size, size)
+    assert planned_input(Store.open(), model, torch.device(device))[0] == size
+
+
+@pytest.mark.parametrize("architecture", ["test_vit", "test_resnet"])
+def test_the_plan_is_what_then_happens(pool, architecture):
+    size, flops = planned_input(Store.open(), save_backbone(architecture), CPU)
+    backbone = load_backbone(Store.open(), "backbone", CPU)
+    assert (size, flops) == (backbone.record.img_size, pytest.approx(backbone.flops, rel=0.2))
 
 
 def test_an_unreadable_file_is_reported_and_tried_again(pool):

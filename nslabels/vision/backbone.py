@@ -3,8 +3,10 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import timm
@@ -24,6 +26,9 @@ from nslabels.vision.backend import count_flops
 from nslabels.vision.models import Classifier, ModelSpec
 from nslabels.vision.preprocessing import Preprocessing
 
+Size = tuple[int, ...]  # height, width
+Built = TypeVar("Built")
+
 _MIDDLE = "middle"
 # The last layers have learnt the classes of pretraining. Earlier ones often suit other kinds of image better, and
 # tell foreign images better.
@@ -33,6 +38,8 @@ _MIDDLE_DEPTH = 0.7
 _CPU_SIZES = ((31, 112), (64, 140), (128, 168))
 _USUAL_SIZE = 224
 _MAX_GPU_SIZE = 384
+_MIN_PATCH = 8  # px: smaller patches are the stem of a hierarchical network, such as Swin
+_STRIDE = 32  # of most convolutional networks
 _SIZE_SAMPLE = 200  # images
 # timm resamples these to the input size, and the last bits of the result can differ between machines.
 _RESAMPLED = re.compile(r"pos_embed|rel_pos|relative_position")
@@ -114,17 +121,23 @@ def load_backbone(
     if known := _newest_record(store, spec.name, img_size):
         preprocessing = Backbone(store, known).preprocessing
         return Backbone.of(store, spec.name, _create(spec, preprocessing.size), preprocessing)
+    return _at_best_size(store, spec, device, img_size, partial(_at_size, store, spec))
 
-    native = tuple(spec.config["input_size"][1:])
-    size = (img_size, img_size) if img_size else native if spec.record else _suitable_size(store, spec, device)
-    try:
-        return _at_size(store, spec, size)
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:  # each architecture objects in its own way
-        if not img_size and size != native:
-            return _at_size(store, spec, native)
-        raise NslabelsError(
-            f"{name} can't take images of {size[1]} px ({first_line(error)}). Change --img-size."
-        ) from None
+
+def planned_input(store: Store, name: str | None, device: torch.device, img_size: int | None = None) -> tuple[int, int]:
+    """Return the input size that `load_backbone` would pick, and the FLOPs of one image. No weights are loaded."""
+    name = name or DEFAULT_BACKBONE
+    if known := _newest_record(store, name, img_size):
+        return known.img_size, known.flops
+    spec = replace(models.resolve(store, name), pretrained=False)
+    if known := _newest_record(store, spec.name, img_size):
+        return known.img_size, known.flops
+
+    def cost(size: Size) -> tuple[int, int]:
+        with torch.device("meta"):
+            return size[1], count_flops(_create(spec, size), (spec.config["input_size"][0], size[0], size[1]))
+
+    return _at_best_size(store, spec, device, img_size, cost)
 
 
 def _newest_record(store: Store, name: str, img_size: int | None) -> Features | None:
@@ -132,7 +145,23 @@ def _newest_record(store: Store, name: str, img_size: int | None) -> Features | 
     return next((each for each in records if each.backbone == name and img_size in (None, each.img_size)), None)
 
 
-def _at_size(store: Store, spec: ModelSpec, size: tuple[int, ...]) -> Backbone:
+def _at_best_size(
+    store: Store, spec: ModelSpec, device: torch.device, img_size: int | None, build: Callable[[Size], Built]
+) -> Built:
+    """Build at `img_size`, else at a suitable size, else at the network's own if it can't take that one."""
+    native = tuple(spec.config["input_size"][1:])
+    size = (img_size, img_size) if img_size else _suitable_size(store, spec, device)
+    try:
+        return build(size)
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:  # each architecture objects in its own way
+        if not img_size and size != native:
+            return build(native)
+        raise NslabelsError(
+            f"{spec.name} can't take images of {size[1]} px ({first_line(error)}). Change --img-size."
+        ) from None
+
+
+def _at_size(store: Store, spec: ModelSpec, size: Size) -> Backbone:
     network = _create(spec, size)
     native = Preprocessing.of(network)
     preprocessing = replace(native, input_size=(native.input_size[0], size[0], size[1]))
@@ -141,14 +170,22 @@ def _at_size(store: Store, spec: ModelSpec, size: tuple[int, ...]) -> Backbone:
     return Backbone.of(store, spec.name, network, preprocessing)
 
 
-def _create(spec: ModelSpec, size: tuple[int, ...]) -> nn.Module:
+def _create(spec: ModelSpec, size: Size) -> nn.Module:
     resized = spec.config.get("fixed_input_size") and size != tuple(spec.config["input_size"][1:])
     return (models.create(spec, img_size=size) if resized else models.create(spec)).eval()
 
 
-def _suitable_size(store: Store, spec: ModelSpec, device: torch.device) -> tuple[int, ...]:
+def _suitable_size(store: Store, spec: ModelSpec, device: torch.device) -> Size:
     """Return an input size for the store's images and the device. It is never above the network's own."""
     native = tuple(spec.config["input_size"][1:])
+    architecture = spec.config["architecture"]
+    found = re.search(r"patch(\d+)", architecture)
+    patch = int(found[1]) if found and int(found[1]) >= _MIN_PATCH else None
+    # A model of the store's own was trained at its size, and a CLIP or SigLIP one is far less accurate below its own.
+    # Of the networks that are built for one size, only plain vision transformers take well to another.
+    image_text = spec.open_clip or re.search("clip|siglip", architecture)
+    if spec.record or image_text or (spec.config.get("fixed_input_size") and not patch):
+        return native
     side = _typical_side(Images(store))
     if device.type == "cpu":
         wanted = next((size for most, size in _CPU_SIZES if side <= most), _USUAL_SIZE)
@@ -156,9 +193,7 @@ def _suitable_size(store: Store, spec: ModelSpec, device: torch.device) -> tuple
         wanted = min(max(side, _USUAL_SIZE), _MAX_GPU_SIZE)
     if wanted >= min(native):
         return native
-    # The architecture's name has its patch size, if it has one. Convolutional networks halve the size five times.
-    patch = re.search(r"patch(\d+)", spec.config["architecture"])
-    step = int(patch[1]) if patch and int(patch[1]) > 4 else 32
+    step = patch or _STRIDE
     return (step * round(wanted / step),) * 2
 
 

@@ -18,6 +18,7 @@ from nslabels.store.images import Images
 from nslabels.store.reader import ImageReader
 from nslabels.store.tables import Ids
 from nslabels.vision.backbone import Backbone, load_backbone
+from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import pick_precision
 from nslabels.vision.distributed import Ranks, launch
 from nslabels.vision.encoder import Encoder
@@ -90,6 +91,7 @@ def ensure_features(
     *,
     batch_size: int | None = None,
     compile: bool | None = None,
+    caches: ImageCaches | None = None,
 ) -> FeatureTable:
     """Return a backbone's features, after making those that `ids` lack: by default the images of every split.
 
@@ -126,6 +128,7 @@ def ensure_features(
             name=backbone.name,
             batch_size=batch_size,
             compile=compile,
+            caches=caches,
         )
         failed |= {
             failure.id for failure in _write(Images(store, version), backbone, encoder, missing, ranks, reporter)

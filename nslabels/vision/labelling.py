@@ -93,9 +93,10 @@ class Labeller:
             return reused
         self._keep_crops(classifier.preprocessing)
         if own_features:
-            own = self.features(Backbone.of(self.store, classifier.name, classifier.network, classifier.preprocessing))
+            backbone = Backbone.of(self.store, classifier.name, classifier.network, classifier.preprocessing)
+            own = self.features(backbone, caches=self.caches)  # which hold the images at this classifier's size
             distances = distances or own
-            if FINAL in own.head_layers and classifier.columns is None and self._precise_enough(own.record):
+            if FINAL in own.head_layers and self._precise_enough(own.record):
                 probabilities = LinearHead.of(classifier).on(own)
                 return self.write(FunctionSource(teacher, probabilities, [own]), distances, snapshot)
         return self.write(self._network(classifier), distances, snapshot)
@@ -139,7 +140,9 @@ class Labeller:
         reused = self._reusable(teacher, distances is not None, newest)
         return reused or self.write(FunctionSource(teacher, probabilities, features), distances)
 
-    def features(self, backbone: Backbone, ids: Ids | None = None) -> FeatureTable:
+    def features(
+        self, backbone: Backbone, ids: Ids | None = None, *, caches: ImageCaches | None = None
+    ) -> FeatureTable:
         """Return a backbone's features, after making those that `ids` lack: by default the images of every split."""
         return ensure_features(
             self.store,
@@ -151,6 +154,7 @@ class Labeller:
             ids,
             batch_size=self.batch_size,
             compile=self.compile,
+            caches=caches,
         )
 
     def write(self, source: LabelSource, features: FeatureTable | None = None, snapshot: int | None = None) -> Labelled:

@@ -14,10 +14,11 @@ import nslabels
 from helpers import CLASSES, CPU, make_folder, rows, save_teacher, snapshot, timm_probabilities
 from nslabels import NslabelsError, stats
 from nslabels.cli import commands
+from nslabels.progress import Reporter
 from nslabels.store import Store, model_files, predictions
 from nslabels.store.features import FINAL
 from nslabels.store.records import Model
-from nslabels.vision import models
+from nslabels.vision import models, scoring
 from nslabels.vision.backbone import load_backbone
 from nslabels.vision.predictor import Predictor
 
@@ -177,6 +178,11 @@ def test_a_head_on_frozen_features_is_scored_from_them_where_they_are_cached(tau
     ours = [row for row in predictions.relation(Store.open()).to_pylist() if row["model"] == "head"]
     expected = timm_probabilities("nslabels.db/models/head", [row["path"] for row in ours])
     assert [row["conf"] for row in ours] == pytest.approx(expected.max(1), abs=0.02) and len(ours) == 32
+
+    nslabels.add(make_folder("test", {"red": 2, "blue": 1}, seed=10), as_="test")
+    nslabels.embed(model="backbone", precision="fp32")
+    monkeypatch.delattr(models, "create")
+    assert len(scoring.evaluate_models(Store.open(), ["head"], "test", CPU, "fp32", Reporter()).correct[0]) == 3
 
 
 def test_a_models_card_has_its_classes_lineage_and_figures_but_no_path(taught):

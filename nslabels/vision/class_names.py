@@ -77,6 +77,11 @@ def in_store(names: list[str], store: Store) -> list[str]:
     return spelt_like(names, labels)
 
 
+def current_names(names: list[str], store: Store) -> list[str | None]:
+    """Return the class that each of a model's outputs stands for today, or None if that has been dropped."""
+    return [store.class_changes.current(name) for name in in_store(names, store)]
+
+
 def _distinct(names: list[str], codes: Iterable[object]) -> list[str]:
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({code})" for name, code in zip(names, codes, strict=True)]

@@ -135,9 +135,8 @@ def _on_clean_images(ctx: _Context, data: EvalSet | None, classifiers: list[Clas
         labels = sorted(set(data.truth) - {""})
         classifiers = [_restricted(ctx, _renamed(each, labels, ctx.reporter), labels) for each in classifiers]
 
-    scored = scoring.score_models(
-        eval_set, classifiers[:count], ctx.make_predictor, ctx.precision, ctx.reporter, reuse=False
-    )
+    candidates = [scoring.Candidate.of(ctx.store, classifier) for classifier in classifiers[:count]]
+    scored = scoring.score_models(eval_set, candidates, ctx.make_predictor, ctx.precision, ctx.reporter, reuse=False)
     if not scored.scores:
         raise failures.lost(scored.failures)
     if scored.failures:

@@ -25,8 +25,8 @@ from nslabels.store import Store, lineage
 from nslabels.store.model_files import FILES, fetch, fetch_folder
 from nslabels.store.records import Model
 from nslabels.vision import open_clip_models, timm_checkpoints, transformers_models
+from nslabels.vision.class_names import current_names, in_store, saved_names
 from nslabels.vision.class_names import imagenet_names as imagenet_names
-from nslabels.vision.class_names import in_store, saved_names
 from nslabels.vision.hub import Checkpoint, Repository, download_error
 from nslabels.vision.merged_head import is_merged, merge_outputs
 from nslabels.vision.open_clip_models import OpenClipModel
@@ -216,7 +216,7 @@ def load(store: Store, name: str | None) -> Classifier:
             f"or, if it has a head, list the classes in order {_where_classes_go(spec)}."
         )
     saved = Classifier(name=spec.name, network=network, classes=names, preprocessing=Preprocessing.of(network))
-    current = [store.class_changes.current(each) for each in in_store(names, store)]
+    current = current_names(names, store)
     return saved if current == names else saved.with_classes(current)
 
 

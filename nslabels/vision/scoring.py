@@ -18,12 +18,49 @@ from nslabels.store import Store, features, model_card, predictions
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
+from nslabels.store.records import ClassList, Model
 from nslabels.vision import models
+from nslabels.vision.class_names import current_names
 from nslabels.vision.device import pick_precision
 from nslabels.vision.eval_sets import EvalSet, from_split
+from nslabels.vision.label_sources import LinearHead
 from nslabels.vision.merged_head import is_merged
 from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
+
+_FEATURE_ROWS = 8192  # at a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A candidate is a model to score. Its network is loaded only if stored predictions and features won't do."""
+
+    name: str
+    classes: list[str]
+    digest: str
+    record: Model | None
+    merged: bool  # whether classes of its own have been merged or dropped
+    load: Callable[[], Classifier]
+
+    @classmethod
+    def of(cls, store: Store, classifier: Classifier) -> "Candidate":
+        return cls(
+            name=classifier.name,
+            classes=classifier.classes,
+            digest=classifier.digest,
+            record=models.record_of(store, classifier),
+            merged=is_merged(classifier.network),
+            load=lambda: classifier,
+        )
+
+    @classmethod
+    def named(cls, store: Store, name: str) -> "Candidate":
+        load = partial(models.load, store, name)
+        if record := store.catalog.find(Model, name):
+            classes = store.catalog.get(ClassList, record.classes).names
+            if current_names(classes, store) == classes:
+                return cls(name=name, classes=classes, digest=record.digest, record=record, merged=False, load=load)
+        return cls.of(store, load())
 
 
 @dataclass(frozen=True)
@@ -75,36 +112,36 @@ def evaluate_models(
 
     Returns None if no such image can be read, or the first model knows none of their classes.
     """
-    classifiers = [models.load(store, name) for name in names]
-    eval_set = from_split(Images(store), split, models.records_of(store, classifiers), reporter)
-    if not set(eval_set.truth) & set(classifiers[0].classes):
+    candidates = [Candidate.named(store, name) for name in names]
+    eval_set = from_split(Images(store), split, [each.record for each in candidates if each.record], reporter)
+    if not set(eval_set.truth) & set(candidates[0].classes):
         return None
     precision = pick_precision(precision, device)
     make_predictor = partial(Predictor, device=device, precision=precision, reporter=reporter)
-    result = score_models(eval_set, classifiers, make_predictor, precision, reporter, reuse=True)
+    result = score_models(eval_set, candidates, make_predictor, precision, reporter, reuse=True)
     return result if result.scores else None
 
 
 def score_models(
     eval_set: EvalSet,
-    classifiers: Sequence[Classifier],
+    candidates: Sequence[Candidate],
     make_predictor: Callable[[Classifier], Predictor],
     precision: str,
     reporter: Reporter,
     *,
     reuse: bool,
 ) -> ModelScores:
-    """Score classifiers on the images that all of them could read. With `reuse`, stored predictions will do."""
+    """Score models on the images that all of them could read. With `reuse`, stored predictions will do."""
     results = []
-    for classifier in classifiers:
-        stored = _stored_predictions(eval_set, classifier) if reuse else None
-        results.append(stored or _predict(eval_set, classifier, make_predictor, precision, reporter))
+    for candidate in candidates:
+        stored = _stored_predictions(eval_set, candidate) if reuse else None
+        results.append(stored or _predict(eval_set, candidate, make_predictor, precision, reporter))
 
     readable = np.logical_and.reduce([np.isfinite(result.confs) for result in results])
     scored = eval_set.take(readable)
     scores = [
-        score(classifier, scored.truth, result.labels[readable], result.confs[readable])
-        for classifier, result in zip(classifiers, results, strict=True)
+        score(candidate, scored.truth, result.labels[readable], result.confs[readable])
+        for candidate, result in zip(candidates, results, strict=True)
         if readable.any()
     ]
     return ModelScores(
@@ -118,21 +155,21 @@ def score_models(
 
 def _predict(
     eval_set: EvalSet,
-    classifier: Classifier,
+    candidate: Candidate,
     make_predictor: Callable[[Classifier], Predictor],
     precision: str,
     reporter: Reporter,
 ) -> Predictions:
     """Run a model over the set. Its predictions on a split are stored, for SQL, the report and later comparisons."""
-    label_ids, confs = _from_cached_features(eval_set, classifier, precision)
+    label_ids, confs = _from_cached_features(eval_set, candidate.record, precision)
     count = len(eval_set.ids)
     pending = eval_set.ids[np.isnan(confs)]
     failures: list[Failure] = []
-    task = f"Evaluating {classifier.name}"
+    task = f"Evaluating {candidate.name}"
     done = count - len(pending)
     reporter.advance(task, done, count)
     if len(pending):
-        for batch in make_predictor(classifier).predict(eval_set.files, pending, top_k=1):
+        for batch in make_predictor(candidate.load()).predict(eval_set.files, pending, top_k=1):
             rows = np.searchsorted(eval_set.ids, batch.labels.ids)
             label_ids[rows] = batch.labels.top_ids[:, 0]
             confs[rows] = batch.labels.top_probs[:, 0]
@@ -140,60 +177,61 @@ def _predict(
             done += len(rows) + len(batch.failures)
             reporter.advance(task, done, count)
 
-    labels = np.array(classifier.classes, object)[label_ids]
+    labels = np.array(candidate.classes, object)[label_ids]
     readable = np.isfinite(confs)
     if eval_set.store and readable.any():
         table = pa.table([eval_set.ids, labels, confs], schema=predictions.SCHEMA).filter(readable)
-        predictions.keep(eval_set.store, classifier.name, classifier.digest, eval_set.name, table)
-        if record := models.record_of(eval_set.store, classifier):
-            model_card.write(eval_set.store, record)
+        predictions.keep(eval_set.store, candidate.name, candidate.digest, eval_set.name, table)
+        if candidate.record:
+            model_card.write(eval_set.store, candidate.record)
     return Predictions(labels, confs, failures)
 
 
-@torch.no_grad()
 def _from_cached_features(
-    eval_set: EvalSet, classifier: Classifier, precision: str
+    eval_set: EvalSet, record: Model | None, precision: str
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """Return each image's top class and its probability, which is NaN unless cached features can give it.
 
-    They can for a head on a frozen backbone, if they were computed in the precision that is asked for.
+    They can for a head on a frozen backbone, if they were computed in the precision that is asked for, or in fp32.
     """
     label_ids = np.zeros(len(eval_set.ids), np.int64)
     confs = np.full(len(eval_set.ids), np.nan, np.float32)
     store = eval_set.store
-    record = models.record_of(store, classifier) if store else None
-    table = features.find(store, record.features) if store and record and record.features else None
-    if record is None or table is None or table.record.precision != precision:
+    if store is None or record is None or not record.features:
+        return label_ids, confs
+    table = features.find(store, record.features)
+    if table is None or table.record.precision not in (precision, "fp32"):
         return label_ids, confs
 
-    network: Any = classifier.network
-    head = network.get_classifier()
-    convolutional = any(isinstance(module, torch.nn.Conv2d) for module in head.modules())
-    for ids, values in table.batches(record.layer, eval_set.ids[table.has(eval_set.ids)]):
-        inputs = torch.tensor(values)
-        top = head(inputs[:, :, None, None] if convolutional else inputs).flatten(1).softmax(1).max(1)
-        rows = np.searchsorted(eval_set.ids, ids)
-        label_ids[rows] = top.indices.numpy()
-        confs[rows] = top.values.numpy()
+    probabilities = LinearHead.of_stored(store, record).on(table)
+    cached = np.flatnonzero(table.has(eval_set.ids))
+    for start in range(0, len(cached), _FEATURE_ROWS):
+        rows = cached[start : start + _FEATURE_ROWS]
+        probs = probabilities(eval_set.ids[rows])
+        label_ids[rows] = probs.argmax(1)
+        confs[rows] = probs.max(1)
     return label_ids, confs
 
 
-def _stored_predictions(eval_set: EvalSet, classifier: Classifier) -> Predictions | None:
+def _stored_predictions(eval_set: EvalSet, candidate: Candidate) -> Predictions | None:
     """Return the model's stored predictions, if they cover the whole set and no change of classes has outdated them."""
-    if eval_set.store is None or is_merged(classifier.network):
+    if eval_set.store is None or candidate.merged:
         return None
-    stored = predictions.read(eval_set.store, classifier.digest, eval_set.name, eval_set.ids)
-    if stored is None or not set(stored["label"].unique().to_pylist()) <= set(classifier.classes):
+    stored = predictions.read(eval_set.store, candidate.digest, eval_set.name, eval_set.ids)
+    if stored is None or not set(stored["label"].unique().to_pylist()) <= set(candidate.classes):
         return None
     return Predictions(stored["label"].to_numpy(), stored["conf"].to_numpy(), [])
 
 
 def score(
-    classifier: Classifier, truth: NDArray[np.object_], labels: NDArray[np.object_], confs: NDArray[np.float32] | None
+    model: Candidate | Classifier,
+    truth: NDArray[np.object_],
+    labels: NDArray[np.object_],
+    confs: NDArray[np.float32] | None,
 ) -> Score:
     """Return the figures of a model that predicted `labels`."""
     correct = labels == truth
-    names = list(dict.fromkeys([*classifier.classes, *truth]))
+    names = list(dict.fromkeys([*model.classes, *truth]))
     true_ids = class_index_map(list(truth), names)
     label_ids = class_index_map(list(labels), names)
     actual = np.bincount(true_ids, minlength=len(names))
@@ -208,7 +246,7 @@ def score(
     pairs = sorted(Counter(zip(true_ids.tolist(), label_ids.tolist(), strict=True)).items())
     confusion = [{"true_label": names[row], "label": names[column], "n": count} for (row, column), count in pairs]
     return Score(
-        name=classifier.name,
+        name=model.name,
         accuracy=float(correct.mean()),
         interval=wilson_interval(int(correct.sum()), len(correct)),
         balanced_accuracy=float(recall.drop_null().to_numpy().mean()),

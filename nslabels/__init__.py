@@ -15,6 +15,7 @@ from nslabels.options.base import command, variadic
 from nslabels.options.decisions import CorrectOptions, RetireOptions
 from nslabels.options.evaluation import EvalOptions
 from nslabels.options.exchange import ExportOptions, ImportOptions
+from nslabels.options.hardware import DoctorOptions
 from nslabels.options.images import AddOptions
 from nslabels.options.inference import EmbedOptions, InferOptions
 from nslabels.options.inspection import DriftOptions, ReportOptions, ShowOptions, SimilarOptions, StatusOptions
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from nslabels.trainer.run import Outcome
     from nslabels.trainer.train import Trained
     from nslabels.vision.dataset import ManifestDataset
+    from nslabels.vision.doctor import Diagnosis
     from nslabels.vision.embed import Embedded
     from nslabels.vision.eval import Evaluation
     from nslabels.vision.infer import Inferred
@@ -57,6 +59,7 @@ __all__ = [
     "config",
     "correct",
     "demo",
+    "doctor",
     "drift",
     "embed",
     "eval",
@@ -222,6 +225,13 @@ def status(options: StatusOptions) -> Status:
     from nslabels.inspection.status import status
 
     return status(options)
+
+
+@command(DoctorOptions)
+def doctor(options: DoctorOptions) -> Diagnosis:
+    from nslabels.vision.doctor import doctor
+
+    return doctor(options)
 
 
 @command(VerifyOptions)

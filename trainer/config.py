@@ -18,7 +18,7 @@ from nslabels.store.records import Model
 from nslabels.store.tables import Ids
 from nslabels.threads import cores
 from nslabels.vision import models
-from nslabels.vision.backend import count_flops, worth_compiling
+from nslabels.vision.backend import count_flops, max_training_batch, worth_compiling
 from nslabels.vision.device import pick_precision
 from nslabels.vision.preprocessing import Preprocessing
 
@@ -141,9 +141,13 @@ def resolve(
     gpu = device.type == "cuda"
     small = stats.side < _SMALL_SIDE
     distinct = stats.labeled + stats.pseudo_labeled
-    flops = max(1, count_flops(network, (models.channels(network), options.img_size, options.img_size)))
+    shape = models.channels(network), options.img_size, options.img_size
+    flops = max(1, count_flops(network, shape))
 
     largest = (1024 if options.img_size <= 64 else 128 * ranks) if gpu else 64
+    precision = pick_precision(options.precision, device, training=True)
+    if device.type != "cpu" and not options.batch_size:
+        largest = min(largest, ranks * max(2, max_training_batch(network, shape, device, precision)))
     batch_size = options.batch_size or int(np.clip(2 ** round(math.log2(4 * math.sqrt(distinct))), 32, largest))
     require(batch_size >= 2 * ranks, f"{ranks} ranks share each batch, so --batch-size must be at least {2 * ranks}.")
 
@@ -154,7 +158,6 @@ def resolve(
         samples = max(min(samples, _FLOPS_PER_CORE * cores() / flops), distinct)
     steps = options.steps or 10 * math.ceil(samples / batch_size / 10)
 
-    precision = pick_precision(options.precision, device, training=True)
     defaults = TrainOptions(
         steps=steps,
         batch_size=batch_size,

@@ -24,10 +24,11 @@ from nslabels.trainer.data import TrainLoader, TrainSet
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import pick_precision, seeded
 from nslabels.vision.distributed import Ranks, Result, launch
+from nslabels.vision.hardware import hardware
 from nslabels.vision.labelling import Labeller
-from nslabels.vision.loader import Loader
 from nslabels.vision.models import Classifier, ModelSpec, count_parameters
 from nslabels.vision.preprocessing import Preprocessing
+from nslabels.vision.sample import checked_loader, checked_precision
 
 Given = TypeVar("Given", bound=TrainingOptions)
 
@@ -73,7 +74,9 @@ def open_context(command: Callable[[Given], object], options: Given) -> Iterator
         ranks.require_store(store)
         device = ranks.device(options.device)
         precision = pick_precision(options.precision, device)
-        yield Context(store=store, device=device, precision=precision, ranks=ranks, reporter=Reporter(options.progress))
+        reporter = Reporter(options.progress)
+        with hardware(device).true_fp32():  # backward passes too, which run outside autocast
+            yield Context(store=store, device=device, precision=precision, ranks=ranks, reporter=reporter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +105,8 @@ class TrainJob:
         sets = list(zip(filter(None, [self.labeled, pseudo]), self.batch_split(), strict=True))
         # Both versions are pinned, so `gc` can't take them from under a long training.
         images = Images(ctx.store, max(self.images.version, manifest.images_version if manifest else 0))
-        decoder = Loader(TrainingReader(images), self.pre_crop, ctx.device)
+        first = self.pseudo_labeled or sets[0][0]  # the same for every manifest, so that they share decoded images
+        decoder = checked_loader(TrainingReader(images), self.pre_crop, ctx.device, first.ids, ctx.reporter)
         loader = TrainLoader(decoder, sets, ctx.device, self.config.seed)
         samples = self.config.steps * self.config.batch_size / ctx.ranks.size
         if ctx.run or sum(len(each.ids) for each, _ in sets) <= samples:  # else most images are read only once
@@ -159,6 +163,9 @@ def prepare(
     )
     preprocessing, pre_crop = config.preprocessings(network, size, stats)
     start = Classifier(name="", network=network, classes=classes, preprocessing=preprocessing)
+    ids = next(each.ids for each in (labeled, pseudo) if each)
+    precision = checked_precision(start, TrainingReader(images), ctx.device, resolved.precision, ids, ctx.reporter)
+    resolved = replace(resolved, precision=precision)
 
     fixed = None if pool else manifest
     inputs = [start.digest, labeled.digest() if labeled else None, fixed.digest if fixed else None]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from timm.optim import create_optimizer_v2
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,6 +20,7 @@ from nslabels.trainer.data import TrainBatch
 from nslabels.vision.backend import Compiled, Forward
 from nslabels.vision.device import DTYPES, autocast, configure_backend, seed_device
 from nslabels.vision.distributed import Ranks
+from nslabels.vision.hardware import hardware
 from nslabels.vision.models import Classifier
 from nslabels.vision.preprocessing import Normalize
 
@@ -35,11 +36,13 @@ class Trainer:
     ) -> None:
         configure_backend(device)
         self.step = 0
-        self.network: nn.Module = start.network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        layout = hardware(device).training_layout
+        self.network: nn.Module = start.network.to(device, memory_format=layout).train()  # type: ignore[call-overload]
         self.ema = ModelEma(self.network, config.ema_decay)
         self._config = config
         self._device = device
         self._ranks = ranks
+        self._layout = layout
         self._augment = Augment.of(config)
         self._normalize = Normalize(start.preprocessing).to(device)
         _freeze(self.network, config.freeze)
@@ -49,7 +52,7 @@ class Trainer:
             unstride_narrow_layers(self.network)
             if not config.compile:
                 self._kernels = FasterConvolutions(DTYPES[config.precision])
-        shared = self.network if ranks.alone else _distribute(self.network, device)
+        shared = self.network if ranks.alone else _distribute(self.network, device, ranks)
         self._forward: Forward = shared
         if config.compile:
             self._forward = Compiled(shared, reporter, frozen=False, graphs=ranks.alone)
@@ -66,7 +69,7 @@ class Trainer:
 
         pixels = self._augment(images, config.img_size, rng, self._ranks.shard_mask(config.batch_size))
         with autocast(self._device, config.precision), self._kernels:
-            logits = self._forward(self._normalize(pixels))
+            logits = self._forward(self._normalize(pixels).contiguous(memory_format=self._layout))
         losses = functional.cross_entropy(logits.float(), targets, reduction="none")
         # The ranks' gradients are averaged, so this makes the loss the mean over the whole batch.
         loss = (losses * weights).sum() * (self._ranks.size / config.batch_size)
@@ -121,10 +124,9 @@ def lr_schedule(step: int, steps: int) -> float:
     return min(progress / _WARMUP, (1 + math.cos(math.pi * progress)) / 2)
 
 
-def _distribute(network: nn.Module, device: torch.device) -> nn.Module:
+def _distribute(network: nn.Module, device: torch.device, ranks: Ranks) -> nn.Module:
     """Share the gradients between ranks. Each has its own batch-norm statistics, and rank 0's are the ones kept."""
-    group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
-    return DistributedDataParallel(network, process_group=group, gradient_as_bucket_view=True)
+    return DistributedDataParallel(network, process_group=ranks.gradient_group(device), gradient_as_bucket_view=True)
 
 
 def _freeze(network: nn.Module, share: float) -> None:

@@ -130,7 +130,7 @@ class Relabeller:
         """Pass an event on, unless it is a notice that an earlier relabelling gave with other figures."""
         if isinstance(event, Notice):
             gist = re.sub(r"[\d,.%]+|\(.*?\)", "", event.text.partition(":")[0])
-            if gist in self._reported:
+            if gist in self._reported or event.text in self._run.ctx.reporter.notes:
                 return
             self._reported.add(gist)
         self._run.ctx.reporter(event)

@@ -25,6 +25,7 @@ from nslabels.trainer.model import check_name, imprint_head
 from nslabels.vision import models
 from nslabels.vision.device import seeded
 from nslabels.vision.distributed import SINGLE_RANK
+from nslabels.vision.hardware import is_out_of_memory
 from nslabels.vision.models import Classifier
 from nslabels.vision.scoring import evaluate_models
 
@@ -142,7 +143,9 @@ def fit(ctx: Context, job: TrainJob, segment_ends: Sequence[int], relabel: Relab
                     loader = job.loader(ctx, manifest)
                 _note_manifest(ctx, state, manifest, end)
                 _train_segment(ctx, state, loader, end)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise NslabelsError(
             f"{ctx.device} ran out of memory in training. Lower --batch-size from {job.config.batch_size:,} or "
             f"--img-size from {job.config.img_size}, choose a smaller --model, or share each batch with --devices."

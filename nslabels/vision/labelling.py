@@ -19,7 +19,7 @@ from nslabels.store.records import Iteration, Model
 from nslabels.store.tables import Ids
 from nslabels.vision import models
 from nslabels.vision.backbone import Backbone, BackboneUnavailable
-from nslabels.vision.cache import ImageCaches, keep_crops
+from nslabels.vision.cache import ImageCaches, store_crops
 from nslabels.vision.distributed import Ranks
 from nslabels.vision.embed import ensure_features
 from nslabels.vision.image_job import ImageJob
@@ -216,7 +216,7 @@ class Labeller:
 
     def _keep_crops(self, preprocessing: Preprocessing) -> None:
         if self.keep_crops:
-            self.ranks.run_on_rank0(lambda: keep_crops(self._images(), preprocessing, self.device, self.reporter))
+            self.ranks.run_on_rank0(lambda: store_crops(self._images(), preprocessing, self.reporter))
 
     def _precise_enough(self, record: Features) -> bool:
         return not self.exact or record.precision in ("", "fp32")

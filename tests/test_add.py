@@ -7,6 +7,7 @@ import pytest
 import nslabels
 from helpers import encoded, make_folder, picture, rows, snapshot, write
 from nslabels import NslabelsError
+from nslabels.io.decode import decode
 from nslabels.sources import sync
 
 
@@ -192,3 +193,8 @@ def test_a_copy_takes_over_from_a_deleted_folder():
     shutil.rmtree("pool")
     assert nslabels.add("copy").gone == 3
     assert names("excluded IS NULL") == [f"copy/a/0{n}.png" for n in range(3)]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_thin_image_can_be_shrunk_by_more_than_its_height(format):
+    assert decode(encoded(picture(0, (4000, 3)), format), {}, shrink=8).height >= 1

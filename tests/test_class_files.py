@@ -13,6 +13,7 @@ FILES = {
     "series.csv": ',0\n0,"tench, Tinca"\n1,red fox\n2,ant\n',
     "unnamed.csv": '0\n"tench, Tinca"\nred fox\nant\n',
     "ids.csv": 'ClassId,SignName\n2,ant\n0,"tench, Tinca"\n1,red fox\n',
+    "titles.csv": '# Exported today\nOur classes,\nid,name\n0,"tench, Tinca"\n1,red fox\n2,ant\n',
     "name first.csv": "name;images;id\nant;5;2\ntench, Tinca;9;0\nred fox;7;1\n",
     "index and ids.csv": ',label,class_name\n0,2,ant\n1,0,"tench, Tinca"\n2,1,red fox\n',
     "own titles.csv": 'nummer,tier\n0,"tench, Tinca"\n1,red fox\n2,ant\n',

@@ -92,6 +92,14 @@ LAYOUTS = {
             "label_num_to_disease_map.json": {"0": "scab", "1": "rust"},
         },
     ),
+    "a wrapper around a list and its images": (
+        "contest/images/a.jpg=:rust contest/images/b.jpg=:scab",
+        {"contest/answers.csv": "image_id,rust,scab\na,1,0\nb,0,1\n"},
+    ),
+    "a list over cameras' folders": (
+        "north/1.jpg=:fox north/2.jpg=:owl south/1.jpg=:owl",
+        {"labels.csv": "path,label\nnorth/1.jpg,fox\nnorth/2.jpg,owl\nsouth/1.jpg,owl\n"},
+    ),
     "images in parts": (
         "set_images_part_1/a.jpg=:nv set_images_part_2/b.jpg=:mel",
         {"set_metadata.csv": "lesion_id,image_id,dx,age\nL1,a,nv,30\nL2,b,mel,40\n"},

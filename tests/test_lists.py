@@ -301,6 +301,7 @@ def test_names_of_several_words_are_not_multi_label():
         ("0 1 2", ["1", "2", "3"], ["1", "2", "3"]),
         ("1 2 3", ["1", "2", "3"], ["1", "2", "3"]),
         ("1.0 2.0 NA -1.0", {1: "cat", 2: "dog"}, ["cat", "dog", None, None]),
+        ("0.000e+00 1.000e+00", ["cat", "dog"], ["cat", "dog"]),
         ("cat #N/A", ["cat", "dog"], ["cat", None]),
         ("1 2", ["1", "2", "3"], "could be the class of that name"),
         ("0 dog", ["cat", "dog"], "one kind throughout"),
@@ -336,3 +337,10 @@ def test_metadata_keeps_its_meaning():
 def test_deep_json_is_refused(name):
     with pytest.raises(NslabelsError, match="nested too deeply"):
         add('{"path": "b.png", "n": ' + "[" * 5000 + "]" * 5000 + "}", f"data/{name}")
+
+
+def test_a_multi_label_list_can_still_give_a_pool():
+    text = "path,labels\nb.png,a|b\n"
+    with pytest.raises(NslabelsError, match=r"(?s)line 2: .*multi-label"):
+        add(text, as_=None)
+    assert add(text, as_=None, labels_from="none").found == {"unlabeled": 1}

@@ -71,6 +71,8 @@ def typed(cells: pa.ChunkedArray, name: str, where: str, notes: list[str]) -> pa
     title = f"Column {name} of {where}"
     errors = [cell for cell in cells.filter(_matches(cells, "[#<].*|Err:.*")).unique().to_pylist() if is_error(cell)]
     cells = pc.if_else(pc.is_in(cells, pa.array(errors, pa.string())), None, cells)
+    numbers = pc.if_else(_matches(cells, "nan|NaN"), None, cells)
+    cells = numbers if _all(numbers, _REAL) else cells
     plain = _plain_digits(cells)
     if _all(plain, _WHOLE):
         return pc.utf8_ltrim(plain, "+").cast(pa.int64())

@@ -23,6 +23,8 @@ _NAME_TITLE = re.compile(
     r"((class|label|category|display|sign|species)_?)?names?|labels?|class(es)?|categor(y|ies)|species|breed|target"
 )
 _DESCRIPTION_TITLE = re.compile(r"descriptions?|prompts?|definition|text|caption")
+_NOT_A_CLASS = re.compile(r"[,;\t]*|sep=.|# .*|```.*")
+_HEADER_WITHIN = 10  # rows
 _ID_THEN_NAME = re.compile(rf"(\d+|{WORDNET_ID.pattern})(\s*[,;:|=\t]\s*|\.?\s+)(.+)")
 _NAME_THEN_ID = re.compile(r"(.+?)\s*[,;:|=\t]\s*(\d+)")
 
@@ -159,27 +161,17 @@ def _are_ids(found: list[re.Match[str]], pairs: list[tuple[object, object]]) -> 
 
 
 def _read_rows(file: InputFile) -> tuple[list[str], tuple[list[str], list[list[str]]] | None]:
-    """Return a file's lines and, if it starts with a header, its titles and rows."""
+    """Return a file's lines, but for blank ones and comments. If it has a header, also return its titles and rows."""
     if file.suffix in excel.SUFFIXES:
         rows = [cells for _, cells in next(iter(excel.read_sheets(file).values()), [])]
         lines = ["\t".join(cells).strip() for cells in rows]
+        start = next((row for row, cells in enumerate(rows[:_HEADER_WITHIN]) if _is_header(cells, row, lines)), None)
+        rows = [] if start is None else rows[start:]
     else:
-        lines = [line for line in re.split("[\r\n]", file.read_text()) if class_name(line).strip(",;")]
-        lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
-        splits = headers.first_rows(lines[:1])
-        del splits[headers.SPACES]
-        delimiter = max(splits, key=lambda each: len(splits[each][0][1]) if splits[each] else 0)
-        if not (splits[delimiter] and _is_header(splits[delimiter][0][1], lines)):
-            return [line.strip() for line in lines], None
-        if len(splits[delimiter][0][1]) == 1:
-            rows = [[_unquoted(line.strip())] for line in lines]
-        else:
-            try:
-                rows = [cells for _, cells in headers.split_rows(lines, delimiter)]
-            except headers.CsvError as error:
-                raise NslabelsError(f"{file.path} {error}. Check its quotation marks.") from None
-    if not rows or not _is_header(rows[0], lines):
-        return lines, None
+        lines = [line for line in re.split("[\r\n]", file.read_text()) if not _NOT_A_CLASS.fullmatch(class_name(line))]
+        rows = _rows_from_header(lines, file)
+    if not rows:
+        return [line.strip() for line in lines], None
     width = len(rows[0])
     require(
         not any(any(row[width:]) for row in rows),
@@ -188,17 +180,39 @@ def _read_rows(file: InputFile) -> tuple[list[str], tuple[list[str], list[list[s
     return lines, (list(map(column_key, rows[0])), [row + [""] * (width - len(row)) for row in rows[1:]])
 
 
-def _is_header(cells: list[str], lines: list[str]) -> bool:
-    if cells in (["0"], ["", "0"]):  # what pandas calls a column that has no name
+def _rows_from_header(lines: list[str], file: InputFile) -> list[list[str]]:
+    """Return the header and the rows below it, or nothing if there is no header."""
+    found = [
+        (len(cells), line, delimiter)
+        for delimiter, rows in headers.first_rows(lines[:_HEADER_WITHIN]).items()
+        for line, cells in rows
+        if delimiter != headers.SPACES and _is_header(cells, line - 1, lines)
+    ]
+    if not found:
+        return []
+    width, line, delimiter = max(found, key=lambda header: (header[0], -header[1]))
+    if width == 1:
+        return [[_unquoted(text.strip())] for text in lines]
+    try:
+        return [cells for _, cells in headers.split_rows((f"{text}\n" for text in lines[line - 1 :]), delimiter)]
+    except headers.CsvError as error:
+        raise NslabelsError(f"{file.path} {error}. Check its quotation marks.") from None
+
+
+def _is_header(cells: list[str], row: int, lines: list[str]) -> bool:
+    """Tell whether a row is a header. Below the first, it takes two titles to tell it from a class."""
+    if row == 0 and cells in (["0"], ["", "0"]):  # what pandas calls a column that has no name
         return len(lines) > 1 and not lines[1].strip().isdecimal()
     titles = list(map(column_key, cells))
-    named = any(_NAME_TITLE.fullmatch(title) or (len(cells) > 1 and _ID_TITLE.fullmatch(title)) for title in titles)
-    return named and not any(map(str.isdecimal, titles))
+    kinds = (_NAME_TITLE, _ID_TITLE, _DESCRIPTION_TITLE) if len(titles) > 1 else (_NAME_TITLE,)
+    known = [title for title in titles if any(kind.fullmatch(title) for kind in kinds)]
+    return len(known) > min(row, 1) and not any(map(str.isdecimal, titles))
 
 
 def _id_and_name_columns(titles: list[str], rows: list[list[str]], file: InputFile) -> tuple[int | None, int]:
     places = [place for place in range(len(titles)) if any(row[place] for row in rows)] or [0]
     if len(places) == 1:
+        require(not _ID_TITLE.fullmatch(titles[places[0]]), f"{file.path} has ids, but no class names.")
         return None, places[0]
     numeric = [place for place in places if all(plain_id(row[place]).lstrip("-").isdecimal() for row in rows)]
     titled_ids = [place for place in places if _ID_TITLE.fullmatch(titles[place])]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from nslabels.io.cells import clean_name
 from nslabels.io.paths import IMAGE_SUFFIX, is_image_path
@@ -38,6 +39,7 @@ class CsvError(ValueError):
         self.line = line
 
 
+@lru_cache(1 << 16)  # JSON repeats its titles in every row
 def column_key(title: str) -> str:
     """Return the name that a column goes by, which is the same whatever its title's case and spacing."""
     return re.sub(r"[\s-]+", "_", clean_name(title).removeprefix("# ").lower())

@@ -24,7 +24,7 @@ MULTI_LABEL_HINT = (
     "the classes in a file and give it to `add` with --classes."
 )
 
-_WHOLE_NUMBER = re.compile(r"(-1|\d+)([.,]0)?", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"(-1|\d+)(?:\.0+|,00?)?|-?\d(?:\.\d+)?[eE]\+0\d", re.ASCII)
 # Between names these always part them. `Pepper,_bell` is a comma and a space in a folder's name.
 _SEPARATOR = re.compile(r"[|;\t\uff1b\u3001]|,(?![ _])")
 # These also occur inside names, such as `T-shirt/top`, so the parts must be classes too.
@@ -175,13 +175,20 @@ def _list_items(text: str) -> list[object] | None:
 def _plain_numbers(names: dict[str, str | None], listed: set[str]) -> dict[str, str | None]:
     """Read a column of class numbers, which pandas writes as 1.0 when some are missing, and where -1 means none."""
     present = {name for name in names.values() if name and name not in DOUBTFUL_NAMES}
-    if not present or present <= listed or not all(map(_WHOLE_NUMBER.fullmatch, present)):
+    plain: dict[str | None, str | None] = {name: _whole_number(name) for name in present}
+    if not present or present <= listed or not all(plain.values()):
         return names
-    plain: dict[str | None, str | None] = {name: re.sub(r"[.,]0$", "", name) for name in present}
     is_class = "-1" in listed or (set(plain.values()) == {"-1", "1"} and not listed)
     plain |= {name: None for name, number in plain.items() if number == "-1" and not is_class}
     plain |= dict.fromkeys({"nan", "NaN"} - listed)
     return {value: plain.get(name, name) for value, name in names.items()}
+
+
+def _whole_number(text: str) -> str | None:
+    found = _WHOLE_NUMBER.fullmatch(text)
+    if not found or found[1]:
+        return found[1] if found else None
+    return str(int(float(text))) if float(text).is_integer() else None  # as NumPy's `savetxt` writes it
 
 
 def _named(names: dict[str, str | None], classes: ClassTable) -> dict[str, str | None]:

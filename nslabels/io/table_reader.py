@@ -118,24 +118,31 @@ class TableReader:
             return self._open_parquet()
         if suffix in excel.SUFFIXES:
             return self._open_workbook()
-        if suffix in _JSON_LINES or (suffix == ".json" and _has_an_object_a_line(self._file)):
-            return self._open_records(self._json_lines)
-        if suffix == ".json":
+        if suffix in (".json", *_JSON_LINES):
+            if _is_json_lines(self._file):
+                return self._open_records(self._json_lines)
             records = json_tables.read_records(self._file)
             return self._open_records(lambda: enumerate(records, 1))
         return self._open_delimited()
 
     def _open_parquet(self) -> Header:
-        file = open_parquet(self._file)
-        first = next(file.iter_batches(1), None)
-        return self._header_of(file.schema_arrow.names, first.to_pylist()[0] if first else {})
+        schema = open_parquet(self._file).schema_arrow
+        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string(), pa.string_view())]
+        first = next(self._read_parquet(1, texts), None)
+        return self._header_of(schema.names, first.to_pylist()[0] if first else {})
+
+    def _read_parquet(self, size: int, titles: list[str]) -> Iterator[pa.RecordBatch]:
+        try:
+            yield from open_parquet(self._file).iter_batches(size, columns=titles)
+        except (pa.ArrowException, OSError) as error:
+            raise NslabelsError(f"Can't read {self.path} as Parquet: {first_line(error)}") from None
 
     def _open_records(self, records: Callable[[], Iterator[tuple[int, json_tables.Record]]]) -> Header:
-        titles = {column_key(name): name for _, record in records() for name in record}
+        titles = {column_key(_json_text(name)): _json_text(name) for _, record in records() for name in record}
 
         def rows() -> Iterator[Row]:
             for line, record in records():
-                named = {column_key(name): value for name, value in record.items()}
+                named = {column_key(_json_text(name)): value for name, value in record.items()}
                 yield line, [_json_text(named.get(name)) for name in titles]
 
         self._text_rows = rows
@@ -144,7 +151,7 @@ class TableReader:
     def _header_of(self, titles: list[str], first: Mapping[str, object]) -> Header:
         """Return the header of a table whose columns have names, given its first row."""
         names = list(map(column_key, titles))
-        by_content = [column_key(name) for name, value in first.items() if is_image_path(str(value))]
+        by_content = [column_key(name) for name, value in first.items() if isinstance(value, str) and is_image_path(value)]
         wanted = self._keys if self._exact else [*self._keys, *by_content, *self._id_keys]
         key = next((key for key in wanted if key in names), None)
         if key is None:
@@ -226,7 +233,7 @@ class TableReader:
     def _parquet_batches(self, columns: list[str], size: int) -> Iterator[pa.Table]:
         titles = [self.titles[column] for column in columns]
         done = 0
-        for batch in open_parquet(self._file).iter_batches(size, columns=titles):
+        for batch in self._read_parquet(size, titles):
             lines = np.arange(done, done + len(batch)) + 1
             done += len(batch)
             yield pa.table([*(batch[title] for title in titles), lines], names=[*columns, LINE])
@@ -291,10 +298,12 @@ def _plain_path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _has_an_object_a_line(file: InputFile) -> bool:
-    """Tell JSON Lines that has been saved as `.json`."""
+def _is_json_lines(file: InputFile) -> bool:
+    """Tell JSON Lines from one JSON value. Either is often saved with the other's extension."""
     with file.open_text() as text:
         first = [line.strip() for line in islice(text, 2)]
+    if file.suffix in _JSON_LINES:
+        return not "".join(first).startswith("[")
     return len(first) == 2 and all(line.startswith("{") and line.endswith("}") for line in first)
 
 

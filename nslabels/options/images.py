@@ -9,6 +9,7 @@ from nslabels.options.base import Location, Option, Options
 
 SOURCES = "Lists, archives and datasets"
 LABELS = "Labels"
+LABEL_PLACES = ("folders", "filenames", "none")  # the values of `labels_from` that are not a list's name
 Split = Literal["labeled", "unlabeled", "val", "test"]
 
 
@@ -79,7 +80,7 @@ class AddOptions(Options):
     labels_from: Annotated[
         Location | None,
         Option(
-            "Where the labels are, if a source has several: folders, filenames, or one of the lists in it.",
+            "Where the labels are, if a source has several: folders, filenames, one of the lists in it, or none.",
             LABELS,
             metavar="WHERE",
         ),
@@ -98,12 +99,16 @@ class AddOptions(Options):
             self.val_fraction is None or self.as_ == "labeled",
             "--val-fraction holds out part of a labelled source: add --as labeled.",
         )
+        require(
+            self.labels_from != "none" or self.as_ in (None, "unlabeled"),
+            "--labels-from none is for the pool: leave out --as.",
+        )
         require(self.class_level != 0, "--class-level counts from 1, or back from -1.")
         places = {
             "--label-column": self.label_column and "list",
             "--class-level": self.class_level and "folders",
             "--label-pattern": self.label_pattern and "filenames",
-            "--labels-from": self.labels_from if self.labels_from in (None, "folders", "filenames") else "list",
+            "--labels-from": self.labels_from if self.labels_from in (None, *LABEL_PLACES) else "list",
         }
         given = {flag: place for flag, place in places.items() if place}
         require(len(set(given.values())) < 2, f"{listing(given)} name different places for the labels. Give one.")

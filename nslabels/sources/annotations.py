@@ -14,6 +14,7 @@ from nslabels.io.paths import is_image_path
 from nslabels.io.table_reader import TableReader
 from nslabels.io.text import InputFile
 from nslabels.limits import check_classes
+from nslabels.options.images import LABEL_PLACES, Split
 from nslabels.sources import layout, locate, sidecars, splits
 from nslabels.sources.entries import ReadOptions
 from nslabels.sources.image_list import ImageList, fitting_class_table, is_class_file, open_list, read_list
@@ -38,14 +39,19 @@ class Annotations:
     splits: dict[str, str | None] = field(default_factory=dict)
     metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
     types: ColumnTypes = field(default_factory=ColumnTypes)
+    from_sidecars: bool = False
+    is_own: bool = False  # the labels' file is named as a dataset's own would be, and a model's guesses would not
     overrides_folders: bool = False  # its labels count even where class folders say otherwise
     problem: NslabelsError | None = None  # to raise if there are no class folders to go by instead
 
 
-def has_split_lists(tree: Tree) -> bool:
-    """Tell, from their names alone, whether a tree's lists may divide it into splits."""
-    roles = {splits.role_of(posixpath.basename(name)) for name in tree.tables}
-    return len(roles - {None}) > 1 or "labeled" in roles or any(map(_METADATA.fullmatch, tree.tables))
+def list_roles(tree: Tree) -> set[Split]:
+    """Return the splits that a tree's lists are named after."""
+    return set(filter(None, (splits.role_of(posixpath.basename(name)) for name in tree.tables)))
+
+
+def has_metadata_list(tree: Tree) -> bool:
+    return any(map(_METADATA.fullmatch, tree.tables))
 
 
 def read_annotations(
@@ -53,7 +59,7 @@ def read_annotations(
 ) -> Annotations:
     """Return what a tree's lists say of its `images`. Unless `strict`, only a `metadata` list is looked for."""
     found = Annotations()
-    named = None if reading.labels_from in (None, "folders", "filenames") else _named_list(tree, reading.labels_from)
+    named = None if reading.labels_from in (None, *LABEL_PLACES) else _named_list(tree, reading.labels_from)
     if named:
         candidates = named
     elif strict:
@@ -71,7 +77,7 @@ def read_annotations(
                 if strict or named:
                     raise NslabelsError(f"{error}{'' if named else _other_ways(name)}") from None
                 notes.append(f"{name} is not used. {first_line(error)}")
-    if strict and not found.origins and not tree.stated_labels and not reading.labels_in_paths:
+    if strict and not found.origins and not tree.stated_labels and reading.reads_label_columns:
         _add_sidecars(found, tree, images, reading, own_notes)
     found.overrides_folders |= bool(named or reading.label_column)
     notes += dict.fromkeys(own_notes)
@@ -105,7 +111,7 @@ def _open_lists(
         except (NslabelsError, OSError) as error:
             if must_open:
                 raise
-            if _SURELY_LISTS.fullmatch(posixpath.basename(name)) and not reading.labels_in_paths:
+            if _SURELY_LISTS.fullmatch(posixpath.basename(name)) and reading.reads_label_columns:
                 found.problem = NslabelsError(f"{error}{_other_ways(name)}")
                 found.overrides_folders |= bool(_METADATA.fullmatch(name))
 
@@ -172,12 +178,15 @@ def _add_list(
             found.labels[file] = listed.labels[row] or found.labels.get(file)
         found.metadata[file] = found.metadata.get(file, {}) | details[row]
     _add_splits(found, name, files, row_splits)
+    if any(row_splits) and not any(listed.labels):
+        notes.append(f"{name} says which split its images are in.")
     for column in listed.metadata.schema:
         found.types.add(column.name, column.type)
     if any(listed.labels):
         found.origins.append(name)
+        found.is_own |= bool(own_split or _SURELY_LISTS.fullmatch(reader.path.name))
         found.overrides_folders |= is_metadata and listed.label_column in LABEL_COLUMNS
-    elif is_metadata and labelled and not reading.labels_in_paths:
+    elif is_metadata and labelled and reading.reads_label_columns:
         notes.append(f"{name} has no column of labels. If one of its columns is, name it with --label-column.")
 
 
@@ -211,7 +220,7 @@ def _add_sidecars(
     found: Annotations, tree: Tree, images: Callable[[], list[str]], reading: ReadOptions, notes: list[str]
 ) -> None:
     """Take labels from files that are named after their images."""
-    suffixes = [suffix for suffix in sidecars.SUFFIXES if 2 * tree.ignored[suffix] >= tree.folders.total() / 5]
+    suffixes = [suffix for suffix in sidecars.SUFFIXES if tree.ignored[suffix] >= tree.folders.total() / 10]
     if not suffixes:
         return
     by_stem = defaultdict(list)
@@ -228,7 +237,7 @@ def _add_sidecars(
             continue
         try:
             fields: dict[str, Any] = {}
-            for name in files:
+            for name in sorted(files, key=lambda name: not name.endswith(".txt")):  # names win over YOLO's numbers
                 with tree.file(name).open_binary() as file:
                     fields |= sidecars.read_fields(layout.kind_of(name)[1:], file.read())
             label, details[image] = sidecars.label_and_metadata(fields, reading.label_column)
@@ -253,7 +262,8 @@ def _add_sidecars(
         )
         return
     found.labels = {image: names[label] for image, label in written.items()}
-    found.metadata = details
+    found.from_sidecars = True
+    found.metadata |= {image: found.metadata.get(image, {}) | values for image, values in details.items()}
     for values in details.values():
         found.types.update(values)
 

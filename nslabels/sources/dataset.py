@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ from nslabels.errors import NslabelsError, listing, require
 from nslabels.io.labels import LabelError
 from nslabels.options.images import Split
 from nslabels.sources import layout, splits
-from nslabels.sources.annotations import has_split_lists, name_labels, read_annotations
+from nslabels.sources.annotations import has_metadata_list, list_roles, name_labels, read_annotations
 from nslabels.sources.entries import Entry, ReadOptions, Source
 from nslabels.sources.path_labels import PathLabels
 from nslabels.sources.tree import Tree
@@ -23,12 +24,13 @@ def read_tree(tree: Tree, reading: ReadOptions) -> list[Source]:
     folders = layout.find_splits(tree.folders, reading)
     if reading.needs_labels or reading.labels_in_paths or reading.classes:
         return _Dataset(tree, folders, reading, strict=True).sources()
-    roles = {splits.role_of(folder.split or "") for folder in folders.values()} - {None}
-    if reading.by_split and (("labeled" in roles and len(roles) > 1) or has_split_lists(tree)):
+    roles = {splits.role_of(folder.split or "") for folder in folders.values()} - {None} | list_roles(tree)
+    has_splits = "labeled" in roles and len(roles) > 1
+    if reading.by_split and reading.labels_from != "none" and ("labeled" in roles or has_metadata_list(tree)):
         try:
             sources = _Dataset(tree, folders, reading, strict=True).sources()
         except NslabelsError as error:
-            if len(roles) > 1:
+            if has_splits:
                 raise NslabelsError(f"{error}\nTo put every image in the pool instead, give --as unlabeled.") from None
         else:
             if any(source.split for source in sources):
@@ -50,13 +52,18 @@ class _Dataset:
         self._listed = read_annotations(tree, self._images, reading, self._notes, strict=strict)
         self._paths = PathLabels(tree.title, folders, self._images, reading, self._notes, strict=strict)
         self._labels_from_paths = not self._stated
-        if not self._stated:
-            self._choose_labels()
+        if any(self._listed.labels.values()) and not self._stated:
+            self._reconcile_lists_and_folders()
+        elif not self._stated:
+            self._rely_on_paths()
 
     def sources(self) -> list[Source]:
         tree = self._tree
         counts, labelled = self._count()
-        plan = splits.plan_splits(tree.title, {name: name in labelled for name in counts}, self._reading, self._notes)
+        plan: splits.Plan = {}
+        if labelled or not self._reading.needs_labels:
+            has_labels = {name: name in labelled for name in counts}
+            plan = splits.plan_splits(tree.title, has_labels, self._reading, self._notes)
         if self._reading.needs_labels and labelled.isdisjoint(plan):
             raise NslabelsError(
                 f"The images in {tree.title} have no class. Put them in one sub-folder for each class, or add a list "
@@ -93,51 +100,61 @@ class _Dataset:
     def _stated_classes(self) -> dict[str, str | None]:
         """Return the class of each label that a WebDataset's samples state."""
         written = {label for labels in self._tree.stated_labels.values() for label in labels}
-        if not written or self._reading.labels_in_paths:
+        if not written or not self._reading.reads_label_columns:
             return {}
         try:
             return name_labels(self._tree, written, "", self._reading, self._notes)
         except LabelError as error:
             raise NslabelsError(f"In {self._tree.title}, {error}") from None
 
-    def _choose_labels(self) -> None:
-        """Settle whether lists or class folders give the labels, where there are both."""
+    def _rely_on_paths(self) -> None:
+        """Take the labels from the paths, unless a list or annotation that can't be used was meant to give them."""
         listed = self._listed
-        has_class_folders = bool(self._paths.labelled_folders)
-        if not any(listed.labels.values()):
-            if listed.problem and self._strict and (listed.overrides_folders or not has_class_folders):
-                try:
+        if listed.problem and self._strict and not self._paths.has_classes:
+            if not listed.origins:
+                with suppress(layout.AmbiguousLayout):
                     self._paths.try_file_names()
-                except layout.AmbiguousLayout:
-                    raise listed.problem from None
-                if listed.overrides_folders or listed.origins or not self._paths.labelled_folders:
-                    raise listed.problem
-            else:
-                self._paths.try_file_names()
-            return
+            if not self._paths.has_classes:
+                raise listed.problem
+        elif listed.problem and self._strict and listed.overrides_folders:
+            raise listed.problem
+        else:
+            self._paths.try_file_names()
 
+    def _reconcile_lists_and_folders(self) -> None:
+        """Settle which gives the labels. Where they differ and either could be meant, the user must say."""
+        listed = self._listed
+        origin = listing(listed.origins, 3)
+        if listed.from_sidecars:  # boxes may be of a coarser class than the one in a file's name
+            with suppress(NslabelsError):
+                self._paths.try_file_names()
         pairs = {(self._paths.of(name), label): name for name, label in listed.labels.items()}
         both = {(folder, label): name for (folder, label), name in pairs.items() if folder and label}
-        origin = listing(listed.origins, 3)
-        differing = {pair: name for pair, name in both.items() if pair[0] != pair[1]}
-        folder_of_number = {label: folder for folder, label in both if label.isdecimal()}
-        if differing and len(folder_of_number) == len(both) == len({folder for folder, _ in both}) > 1:
-            listed.labels = {name: folder_of_number.get(label or "", label) for name, label in listed.labels.items()}
-        elif differing:
-            (folder, label), name = next(iter(differing.items()))
-            require(
-                listed.overrides_folders,
-                f"The labels in {self._tree.title} differ: {name} is {folder} by its folder, and {label} by {origin}. "
-                "Choose with --labels-from folders or --labels-from FILE, or name the field with --label-column.",
-            )
-            self._labels_from_paths = False
-            self._notes.append(f"Labels are taken from {origin}, not from the folders' names.")
-        elif not both:
+        if not both:
             self._notes.append(f"Labels are taken from {origin}.")
-            # Folders that the list says nothing of are classes only if they are the same ones, or in another split.
-            classes = set(listed.labels.values())
+            # Folders that the lists say nothing of are classes only if they are the same ones, or in another split.
             in_splits = all(self._folders[path].split for path in self._paths.labelled_folders)
-            self._labels_from_paths = in_splits or any(self._paths.of(name) in classes for name in self._images())
+            self._labels_from_paths = in_splits or not self._paths.classes.isdisjoint(listed.labels.values())
+            return
+        differing = {pair: name for pair, name in both.items() if pair[0] != pair[1]}
+        if not differing:
+            return
+        folders = {folder for folder, _ in both}
+        labels = {label for _, label in both}
+        if len(folders) == len(labels) == len(both) > 1 and all(map(str.isdecimal, labels)):
+            folder_of = {label: folder for folder, label in both}
+            listed.labels = {name: folder_of.get(label or "", label) for name, label in listed.labels.items()}
+            return
+        # Folders that each mix the list's classes are batches or cameras.
+        are_batches = listed.is_own and folders.isdisjoint(labels) and len(both) > len(folders)
+        (folder, label), name = next(iter(differing.items()))
+        require(
+            listed.overrides_folders or are_batches or not self._paths.has_classes,
+            f"The labels in {self._tree.title} differ: {name} is {folder} by its path, and {label} by {origin}. "
+            "Choose with --labels-from folders, filenames or FILE, or name the field with --label-column.",
+        )
+        self._labels_from_paths = not folders.isdisjoint(labels)
+        self._notes.append(f"Labels are taken from {origin}, not from the paths.")
 
     def _label(self, name: str) -> str | None:
         return self._listed.labels.get(name) or (self._paths.of(name) if self._labels_from_paths else None)

@@ -68,6 +68,10 @@ class ReadOptions:
         """Whether the user has said that the classes are in the names of folders or files."""
         return bool(self.labels_from in ("folders", "filenames") or self.class_level or self.label_pattern)
 
+    @property
+    def reads_label_columns(self) -> bool:
+        return not self.labels_in_paths and self.labels_from != "none"
+
     def refuse(self, kind: str, *names: str) -> None:
         """Refuse these options, which mean nothing for this kind of source."""
         given = ["--" + name.replace("_", "-") for name in names if getattr(self, name)]

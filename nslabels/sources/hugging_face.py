@@ -23,7 +23,8 @@ _BATCH = 64
 
 def read_dataset(source: Any, reading: ReadOptions) -> list[Source]:
     """Return a dataset's sources. It is a hub name, an object, or the `Path` of a saved one or of Parquet files."""
-    reading.refuse("a dataset", "root", "skip_missing", "labels_from", "class_level", "label_pattern")
+    reading.refuse("a dataset", "root", "skip_missing", "class_level", "label_pattern")
+    require(reading.labels_from in (None, "none"), "A dataset's labels are in a column: name it with --label-column.")
     title = str(source) if isinstance(source, str | Path) else "the dataset"
     notes: list[str] = []
     with _loading(title, hub=isinstance(source, str)):
@@ -72,7 +73,7 @@ class _Table:
         self._started: Iterator[pa.Table] | None = chain([first], batches)
         self._features = dataset.features or datasets.Features.from_arrow_schema(first.schema)
         self._image = self._image_column()
-        self._label = self._label_column()
+        self._label = self._label_column() if reading.reads_label_columns else None
         kinds = {field.name: stored_type(field.type) for field in first.schema}
         self._metadata = {name: kind for name, kind in kinds.items() if kind and name not in (self._image, self._label)}
         self._classes: dict[str, str | None] = {}

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from nslabels.errors import NslabelsError, listing
 from nslabels.io import cells, paths
 from nslabels.io.class_files import ClassTable, read_class_table
-from nslabels.io.labels import LABEL_COLUMNS, MULTI_LABEL_HINT, read_labels
+from nslabels.io.labels import LABEL_COLUMNS, read_labels
 from nslabels.io.table_reader import LINE, TableReader
 from nslabels.io.text import InputFile
 from nslabels.options.images import Split
@@ -33,8 +34,6 @@ _CLASS_FILE = re.compile(
     r"|.*(_map|_to_name|2label|_to_idx)",
     re.IGNORECASE,
 )
-_ON = ("1", "1.0", "true")
-_OFF = ("0", "0.0", "false")
 
 
 @dataclass(frozen=True)
@@ -115,17 +114,17 @@ def read_list(
     split_column = next((name for name in splits.COLUMNS if _is_split_column(rows, name)), None)
     others = [name for name in reader.columns if name not in (reader.key, split_column)]
     labels: list[str | None] = [None] * len(rows)
-    column = None if reading.labels_in_paths else _label_column(reader, rows, others, reading, labelled)
+    wanted = reading.reads_label_columns
+    column = _label_column(reader, rows, others, reading, labelled) if wanted else None
     used = [column] if column else []
     if column:
         labels = read_labels(reader, rows, column, classes=reading.classes, known=reading.known_classes)
         if not reading.classes and not reading.label_column:
             labels = _named_numbers(reader, rows, column, labels, reading, class_files, notes)
-    elif labelled and not reading.labels_in_paths and len(used := [n for n in others if _is_flag(rows[n])]) > 1:
-        column = listing(used)
-        labels = _one_hot_labels(reader, rows, used)
-    else:
-        used = []
+    elif wanted and labelled and len(flags := [name for name in others if _is_flag(rows[name])]) > 1:
+        used = flags
+        column = listing(flags)
+        labels = _one_hot_labels(reader, rows, flags)
     return ImageList(
         reader=reader,
         lines=rows[LINE].to_pylist(),
@@ -174,16 +173,21 @@ def _label_column(
     return others[0] if len(others) == 1 else None
 
 
+def _flags(column: pa.ChunkedArray) -> NDArray[np.float64]:
+    """Return a column of 0 and 1, or of true and false, as numbers. An empty cell is 0, and any other text is NaN."""
+    texts = pc.utf8_lower(cells.text(column)).fill_null("0")
+    return cells.fractions(pc.replace_substring(pc.replace_substring(texts, "true", "1"), "false", "0"))
+
+
 def _is_flag(column: pa.ChunkedArray) -> bool:
-    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type) or column.null_count == len(column):
         return False
-    values = pc.utf8_lower(cells.text(column).unique().drop_null()).to_pylist()
-    return bool(values) and set(values) <= {*_ON, *_OFF}
+    return bool(np.isin(_flags(pa.chunked_array([column.unique()])), (0, 1)).all())
 
 
 def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str]) -> list[str | None]:
     """Return the title of the one column that is 1 in each row."""
-    on = np.stack([pc.is_in(pc.utf8_lower(cells.text(rows[name])), pa.array(_ON)).to_numpy() for name in columns], 1)
+    on = np.stack([_flags(rows[name]) == 1 for name in columns], 1)
     titles = [cells.class_name(reader.titles[name]) for name in columns]
     # pandas' `get_dummies` puts the column's name first, and Roboflow has a column for images with no label.
     prefix = re.match(r"(label|class|category)_", titles[0])
@@ -191,7 +195,7 @@ def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str]) -> 
         titles = [title.removeprefix(prefix[0]) for title in titles]
     names = [None if title == "Unlabeled" else title for title in titles]
     counts = on.sum(1)
-    hint = MULTI_LABEL_HINT.partition(" If")[0] + " To learn one of the 0/1 columns alone, name it with --label-column."
+    hint = "Multi-label data can't be used. To learn one of the 0/1 columns alone, name it with --label-column."
     reader.refuse(rows, counts > 1, "{} classes are marked with 1", hint, counts)
     return [names[index] if count else None for index, count in zip(on.argmax(1).tolist(), counts, strict=True)]
 

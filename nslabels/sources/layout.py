@@ -216,6 +216,8 @@ def _class_folders(where: object, folders: Mapping[str, Folder], known: set[str]
     fitting = [level for level, names in enumerate(levels) if 2 * len(names & known) >= len(names)]
     if len(fitting) == 1:
         level = fitting[0]
+        if above := next((names for names in levels[:level] if len(names) > 1), None):
+            notes.append(f"The class folders in {listing(sorted(map(escaped, above)), 5)} are taken together.")
     else:
         level = next((level for level, names in enumerate(levels) if len(names) > 1), 0)  # those above only wrap it
         direct = {names[level] for names in paths.values() if len(names) == level + 1}

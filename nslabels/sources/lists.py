@@ -14,6 +14,7 @@ from nslabels.errors import NslabelsError, require
 from nslabels.io import paths, table_reader
 from nslabels.io.cells import class_name
 from nslabels.io.text import InputFile
+from nslabels.options.images import LABEL_PLACES
 from nslabels.sources import layout, locate, splits
 from nslabels.sources.entries import Entry, ReadOptions, Source
 from nslabels.sources.folders import walk
@@ -28,8 +29,8 @@ def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Sour
     """Return the sources in a list. The whole of it is checked before anything is added."""
     reading.refuse("a list of files", "config", "streaming")
     require(
-        reading.labels_from in (None, "folders", "filenames"),
-        "For a list, --labels-from takes folders or filenames. To name a column, use --label-column.",
+        reading.labels_from in (None, *LABEL_PLACES),
+        "For a list, --labels-from takes folders, filenames or none. To name a column, use --label-column.",
     )
     notes: list[str] = []
     reader = open_list(table, reading)
@@ -48,15 +49,12 @@ def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Sour
         labels = _labels_in_paths(str(reader.path), files, folder, reading, notes)
         if not any(labels):
             raise NslabelsError(f"Found no labels in {reader.path}, nor classes in its paths. Add a column `label`.")
+        if not reading.labels_in_paths:
+            notes.append(f"{reader.path.name} has no column of labels, so the classes are taken from its paths.")
     elif reading.needs_labels and not listed.label_column:
         raise listed.no_labels()
 
-    split_of: dict[str, str | None] = {}
-    for file, name in zip(files, listed.splits, strict=True):
-        asked = name and reading.split and splits.matching(reading.split, [name])
-        split_of[file] = name if file not in split_of else splits.most_held_out([split_of[file], name])
-        if asked and splits.role_of(split_of[file] or "") not in ("val", "test"):
-            split_of[file] = name
+    split_of = _split_of_each(files, listed.splits, reading.split)
     has_labels: dict[str | None, bool] = {}
     for file, row in first.items():
         has_labels[split_of[file]] = has_labels.get(split_of[file], False) or labels[row] is not None
@@ -90,6 +88,19 @@ def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Sour
             )
         )
     return sources
+
+
+def _split_of_each(files: list[str], names: list[str | None], asked: str | None) -> dict[str, str | None]:
+    """Return each file's split. Of several, a held-out one wins, and then the one that is `asked` for."""
+    wanted = splits.matching(asked, set(names)) if asked else []
+    split_of: dict[str, str | None] = {}
+    for file, name in zip(files, names, strict=True):
+        if file in split_of:
+            strongest = splits.most_held_out([split_of[file], name])
+            if splits.role_of(strongest or "") in ("val", "test") or name not in wanted:
+                name = strongest
+        split_of[file] = name
+    return split_of
 
 
 def _class_files(table: Any) -> Iterator[InputFile]:

@@ -36,6 +36,8 @@ class PathLabels:
         self._by_file: dict[str, str | None] = {}
         self._doubt: NslabelsError | None = None
         self._by_folder: dict[str, str | None] = {}
+        if reading.labels_from == "none":
+            return
         if reading.label_pattern or reading.labels_from == "filenames":
             self._label_files(list(names()))
             return
@@ -47,11 +49,16 @@ class PathLabels:
             self._doubt = error
 
     def of(self, name: str) -> str | None:
-        return self._by_file.get(name) if self._by_file else self._by_folder.get(layout.folder_of(name))
+        return self._by_file.get(name) or self._by_folder.get(layout.folder_of(name))
 
     @property
     def classes(self) -> set[str]:
         return set(filter(None, [*self._by_file.values(), *self._by_folder.values()]))
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the paths tell classes apart. One folder above all the images may only be wrapping them."""
+        return len(self.classes) > 1 or not self.classes.isdisjoint(self._reading.known_classes)
 
     @property
     def labelled_folders(self) -> set[str]:
@@ -66,24 +73,24 @@ class PathLabels:
             raise self._doubt
         if self._reading.labels_in_paths:
             return
-        with_classes = {self._folders[path].split for path in self.labelled_folders}
+        by_folder = self._by_folder if self.has_classes else {}
+        with_classes = {self._folders[path].split for path in by_folder}
         by_split = defaultdict[str | None, list[str]](list)
         if any(folder.split not in with_classes for folder in self._folders.values()):
             for name in self._names():
                 folder = self._folders[layout.folder_of(name)]
                 if folder.split not in with_classes and not folder.holds_masks:
                     by_split[folder.split].append(name)
-        known = {*self._reading.known_classes, *self.classes}
+        known = {*self._reading.known_classes, *filter(None, by_folder.values())}
         chosen = []
         for split in sorted(by_split, key=lambda name: splits.role_of(name or "") != "labeled"):
-            found = {layout.class_in_name(name, None) for name in by_split[split]}
-            if layout.names_hold_classes(by_split[split], known) and (not self._by_folder or found <= known):
+            found = set(filter(None, (layout.class_in_name(name, None) for name in by_split[split])))
+            if layout.names_hold_classes(by_split[split], known) and (not by_folder or found <= known):
                 chosen += by_split[split]
-                known.update(filter(None, found))
+                known |= found
         if chosen:
-            by_folder = {name: self.of(name) for name in self._names()}
+            self._by_folder = by_folder
             self._label_files(chosen)
-            self._by_file = by_folder | self._by_file
             example = next(name for name in chosen if self.of(name))
             self._notes.append(
                 f"Classes are taken from the files' names: {layout.escaped(example)} is {self.of(example)}."

@@ -344,3 +344,14 @@ def test_a_multi_label_list_can_still_give_a_pool():
     with pytest.raises(NslabelsError, match=r"(?s)line 2: .*multi-label"):
         add(text, as_=None)
     assert add(text, as_=None, labels_from="none").found == {"unlabeled": 1}
+
+
+def test_a_class_file_whose_first_line_may_be_a_header_is_asked_about():
+    write("animals.csv", b"animal\ncat\ndog\n")
+    with pytest.raises(NslabelsError, match="only if animal, at the top"):
+        add("path,label\nb.png,0\nmy photos/a 1.png,1\n", classes="animals.csv")
+
+
+def test_flags_are_not_taken_for_a_column_for_each_class():
+    with pytest.raises(NslabelsError, match="--label-column"):
+        add("path,animal,blurred,dark\nb.png,cat,1,0\nmy photos/a 1.png,dog,0,0\n")

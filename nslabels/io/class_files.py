@@ -36,6 +36,7 @@ class ClassTable:
     names: dict[str, str]
     has_ids: bool  # otherwise the ids are the names' positions, from 0
     origin: str  # what to call it in messages
+    may_have_header: bool = False  # it is a spreadsheet's one column, and the first name could be a title
 
 
 def read_class_table(source: Location | InputFile | Sequence[str] | Mapping[Any, str]) -> ClassTable:
@@ -44,7 +45,9 @@ def read_class_table(source: Location | InputFile | Sequence[str] | Mapping[Any,
         file = _existing(source)
         origin = str(file.path)
         pairs = _pairs_of_json(file.read_json(), origin) if file.suffix == ".json" else _pairs_of_rows(file)
+        untitled = file.suffix in (".csv", ".tsv", *excel.SUFFIXES) and _read_rows(file)[1] is None
     else:
+        untitled = False
         origin = "classes"
         pairs = _pairs_of_json(dict(source) if isinstance(source, Mapping) else list(source), origin)
     names = _checked([name for _, name in pairs], origin)
@@ -52,7 +55,7 @@ def read_class_table(source: Location | InputFile | Sequence[str] | Mapping[Any,
     ids = [plain_id(str(key)) for key, _ in pairs] if has_ids else list(map(str, range(len(names))))
     twice = [key for key, count in Counter(ids).items() if count > 1]
     require(not twice, f"{origin} gives these ids to more than one class: {listing(twice)}.")
-    return ClassTable(dict(zip(ids, names, strict=True)), has_ids, origin)
+    return ClassTable(dict(zip(ids, names, strict=True)), has_ids, origin, untitled and not has_ids)
 
 
 def read_classes(location: Location) -> list[str]:
@@ -201,6 +204,8 @@ def _rows_from_header(lines: list[str], file: InputFile) -> list[list[str]]:
 
 def _is_header(cells: list[str], row: int, lines: list[str]) -> bool:
     """Tell whether a row is a header. Below the first, it takes two titles to tell it from a class."""
+    if row == 0 and cells in (["id"], ["index"]):
+        return len(lines) > 1 and lines[1].strip().isdecimal()
     if row == 0 and cells in (["0"], ["", "0"]):  # what pandas calls a column that has no name
         return len(lines) > 1 and not lines[1].strip().isdecimal()
     titles = list(map(column_key, cells))

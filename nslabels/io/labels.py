@@ -77,7 +77,7 @@ def resolve_labels(
     names = {value: _single_name(value, spelling) for value in values}
     names = _plain_numbers(names, listed)
     if classes:
-        names = _named(names, classes)
+        names = _named(names, classes, known)
     else:
         refuse_multi_label(names, spelling)
     for value, name in names.items():
@@ -191,7 +191,7 @@ def _whole_number(text: str) -> str | None:
     return str(int(float(text))) if float(text).is_integer() else None  # as NumPy's `savetxt` writes it
 
 
-def _named(names: dict[str, str | None], classes: ClassTable) -> dict[str, str | None]:
+def _named(names: dict[str, str | None], classes: ClassTable, known: Collection[str]) -> dict[str, str | None]:
     """Map a column of ids to the table's names, or check a column of names against them."""
     listed = set(classes.names.values())
     present = {value: name for value, name in names.items() if name and (name in listed or name not in DOUBTFUL_NAMES)}
@@ -205,6 +205,14 @@ def _named(names: dict[str, str | None], classes: ClassTable) -> dict[str, str |
                 value,
                 f"label {present[value]} could be the class of that name, or a number that stands for {by_id[value]}",
                 f"If the labels are names, leave out --classes. If not, give {classes.origin} the columns id and name.",
+            )
+        first, *_, last = classes.names.values()
+        if classes.may_have_header and not are_names and first not in known and last not in by_id.values():
+            value = next(iter(present))
+            raise LabelError(
+                value,
+                f"label {present[value]} is {by_id[value]} only if {first}, at the top of {classes.origin}, is a class",
+                "If that line is a header, change it to `name`. If not, put a line `name` above it.",
             )
         return missing | by_id
     if are_names:

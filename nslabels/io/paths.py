@@ -27,6 +27,11 @@ def is_image_path(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in EXTENSIONS
 
 
+def escaped(path: str) -> str:
+    """Return a path with any bytes that are not UTF-8 spelt out."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
 def absolute(written: pa.ChunkedArray, base: str) -> pa.ChunkedArray:
     """Return paths as the store spells them. Windows separators count as ours."""
     paths = pc.replace_substring(written, "\\", "/")
@@ -78,7 +83,9 @@ def base_on_disk(written: pa.ChunkedArray, table: Path, root: Location | None) -
 
 def candidate_bases(table: Path, root: Location | None) -> list[str]:
     require(root is None or fs.is_folder(fs.resolve(root)), f"--root {root} is not a folder.")
-    return [fs.resolve(root)] if root else [os.path.realpath(table.parent), os.getcwd()]
+    bases = [fs.resolve(root)] if root else [os.path.realpath(table.parent), os.getcwd()]
+    require(escaped(bases[0]) == bases[0], f"The path {escaped(bases[0])} is not valid UTF-8. Rename it.")
+    return [base for base in bases if escaped(base) == base]
 
 
 def sample_paths(written: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -151,7 +151,9 @@ class TableReader:
     def _header_of(self, titles: list[str], first: Mapping[str, object]) -> Header:
         """Return the header of a table whose columns have names, given its first row."""
         names = list(map(column_key, titles))
-        by_content = [column_key(name) for name, value in first.items() if isinstance(value, str) and is_image_path(value)]
+        by_content = [
+            column_key(name) for name, value in first.items() if isinstance(value, str) and is_image_path(value)
+        ]
         wanted = self._keys if self._exact else [*self._keys, *by_content, *self._id_keys]
         key = next((key for key in wanted if key in names), None)
         if key is None:

@@ -47,7 +47,8 @@ def add_to_pool(source: Any, store: Location | None, progress: Callback | None) 
 def _add(options: AddOptions, *, by_split: bool) -> Added:
     store = Store(options.store)
     stored = StoreClasses(store)
-    sources = open_sources(options.source, _read_options(options, stored, by_split), Path(store.path))
+    reading = _read_options(options, stored, by_split)
+    sources = open_sources(options.source, reading, Path(store.path))
     _check(store, options, sources, stored)
     reporter = Reporter(options.progress)
     tally = ClassTally(stored)
@@ -64,7 +65,7 @@ def _add(options: AddOptions, *, by_split: bool) -> Added:
             _look_through(source, Reporter(report_once))
         else:
             results.append(_register(store, source, split, options, Reporter(report_once)))
-    for text in tally.remarks(store, written=not options.dry_run):
+    for text in tally.remarks(store, reading.classes, written=not options.dry_run):
         reporter.note(text)
 
     counted = [field.name for field in fields(registering.Added) if field.type is int]

@@ -15,6 +15,7 @@ from typing import Any
 
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.io import table_reader
+from nslabels.io.paths import escaped
 from nslabels.io.text import InputFile
 from nslabels.limits import BadImage, check_bytes
 from nslabels.sources import layout, metadata, sidecars
@@ -52,7 +53,7 @@ class ArchiveTree(Tree):
         for name in others:
             self.count(name)
         for archive in archives:
-            require(layout.escaped(archive) == archive, f"The name {layout.escaped(archive)} is not UTF-8. Rename it.")
+            require(escaped(archive) == archive, f"The name {escaped(archive)} is not UTF-8. Rename it.")
             self._scan(archive, types)
         self.metadata = types.schema
 

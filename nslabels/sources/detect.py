@@ -12,7 +12,7 @@ import pyarrow as pa
 from nslabels import fs
 from nslabels.errors import NslabelsError, first_line, require
 from nslabels.io import table_reader
-from nslabels.io.paths import is_image_path
+from nslabels.io.paths import escaped, is_image_path
 from nslabels.io.text import InputFile
 from nslabels.sources import layout
 from nslabels.sources.archives import ArchiveTree
@@ -37,7 +37,7 @@ def open_sources(source: Any, reading: ReadOptions, store: Path) -> list[Source]
     if "://" in name:
         return read_tree(RemoteTree(fs.resolve(name)), reading)
     path = Path(os.path.realpath(os.path.expanduser(name)))
-    shown = layout.escaped(str(path))
+    shown = escaped(str(path))
     if not os.path.exists(path):
         require(reading.split, f"There is no file or folder {shown}. Check the path; for a hub dataset, add --split.")
         return _open_dataset(name, reading)

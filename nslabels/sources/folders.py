@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
+from nslabels.io.paths import escaped
 from nslabels.io.text import InputFile
 from nslabels.sources import layout
 from nslabels.sources.entries import Entry
@@ -75,7 +76,7 @@ def walk(folder: Path, skip: Path, base: str = "", above: tuple[Path, ...] = ())
     except OSError as error:
         if base and layout.kind_of(base) == layout.HIDDEN:
             return
-        raise NslabelsError(f"Can't list the folder {layout.escaped(str(folder))}: {error.strerror}.") from None
+        raise NslabelsError(f"Can't list the folder {escaped(str(folder))}: {error.strerror}.") from None
     for child in children:
         if child.is_symlink():
             is_folder = os.path.isdir(child)

@@ -11,7 +11,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from nslabels.errors import listing
-from nslabels.io.class_files import WORDNET_ID
+from nslabels.io.class_files import WORDNET_ID, ClassTable
 from nslabels.io.labels import DOUBTFUL_NAMES
 from nslabels.limits import MAX_CLASSES
 from nslabels.options.images import Split
@@ -28,14 +28,16 @@ class StoreClasses:
         self.training: set[str] = set()
         self.predicted: set[str] = set()  # by the newest iteration's teacher
         self.held_out = Counter[str]()  # the number of val and test images in each
+        former: Collection[str] = ()  # names that `classes` has changed, which a source may go on using
         if store.exists:
+            former = store.class_changes.aliases
             rows = catalog.classes(store).to_pylist()
             self.training = {row["label"] for row in rows if row["labeled"]}
             self.predicted = {row["label"] for row in rows if row["label_id"] is not None}
             images = Images(store)
             for split in ("val", "test"):
                 self.held_out.update(images.with_labels(split)["true_label"].to_pylist())
-        self.names = frozenset({*self.training, *self.predicted, *self.held_out})
+        self.names = frozenset({*self.training, *self.predicted, *self.held_out, *former})
 
     def name_for(self, label: str) -> str:
         """Return the store's name for a WordNet id, if it knows the class by an ImageNet teacher's name for it."""
@@ -90,7 +92,7 @@ class ClassTally:
                 columns[split] = pa.array([self._counts[split][name] for name in names], pa.int64())
         return pa.table(columns | {"example": pa.array(map(self._examples.get, names), pa.string())})
 
-    def remarks(self, store: Store, *, written: bool) -> Iterator[str]:
+    def remarks(self, store: Store, table: ClassTable | None, *, written: bool) -> Iterator[str]:
         """Yield what the user should check about the classes. Images that are not `written` count as if they were."""
         counts = {split: self._counts.get(split, Counter()) for split in SPLITS}
         ours = {name for split in SPLITS if split in WITH_LABELS for name in counts[split]}
@@ -102,9 +104,17 @@ class ClassTally:
                 f"{name} is taken as a class, with {total:,} images. If it stands for a missing label, run "
                 f"`nslabels classes drop {shlex.quote(name)}`."
             )
+        if table and not table.has_ids and counts["labeled"]:
+            first, *_, last = table.names.values()
+            if last not in ours and first in ours - self._stored.names:
+                yield f"No image is of {last}, the last class in {table.origin}. Check that {first} is not a header."
         now = StoreClasses(store) if written else self._stored
-        training = now.training if written else now.training | counts["labeled"].keys()
-        held_out = now.held_out if written else now.held_out | (counts["val"] + counts["test"])
+        training = now.training
+        held_out = now.held_out
+        if not written:
+            training = training | counts["labeled"].keys()
+            found = counts["val"] + counts["test"]
+            held_out = held_out + Counter({name: found[name] for name in found.keys() - now.names})
         learnt = training or now.predicted
         if learnt and (lacking := sorted(held_out.keys() - learnt)):
             images = sum(held_out[name] for name in lacking)

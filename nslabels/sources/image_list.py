@@ -121,7 +121,7 @@ def read_list(
         labels = read_labels(reader, rows, column, classes=reading.classes, known=reading.known_classes)
         if not reading.classes and not reading.label_column:
             labels = _named_numbers(reader, rows, column, labels, reading, class_files, notes)
-    elif wanted and labelled and len(flags := [name for name in others if _is_flag(rows[name])]) > 1:
+    elif wanted and labelled and (flags := _one_hot_columns(rows, others)):
         used = flags
         column = listing(flags)
         labels = _one_hot_labels(reader, rows, flags)
@@ -183,6 +183,15 @@ def _is_flag(column: pa.ChunkedArray) -> bool:
     if pa.types.is_nested(column.type) or pa.types.is_binary(column.type) or column.null_count == len(column):
         return False
     return bool(np.isin(_flags(pa.chunked_array([column.unique()])), (0, 1)).all())
+
+
+def _one_hot_columns(rows: pa.Table, columns: list[str]) -> list[str]:
+    """Return the 0/1 columns, if they are one for each class. Flags such as `is_blurred` leave most rows unmarked."""
+    flags = [name for name in columns if _is_flag(rows[name])]
+    if len(flags) < 2:
+        return []
+    marked = np.any([_flags(rows[name]) == 1 for name in flags], axis=0)
+    return flags if len(flags) == len(columns) or marked.mean() > 0.5 else []
 
 
 def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str]) -> list[str | None]:

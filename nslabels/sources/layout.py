@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nslabels.errors import NslabelsError, listing, require
 from nslabels.io.cells import class_name
-from nslabels.io.paths import EXTENSIONS
+from nslabels.io.paths import EXTENSIONS, escaped
 from nslabels.limits import check_classes
 from nslabels.sources import splits
 from nslabels.sources.entries import Entry, ReadOptions
@@ -51,11 +51,6 @@ def is_archive(name: str) -> bool:
 
 def is_masks(folder_name: str) -> bool:
     return bool(_MASKS.fullmatch(folder_name))
-
-
-def escaped(path: str) -> str:
-    """Return a path with any bytes that are not UTF-8 spelt out."""
-    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
 
 
 def folder_of(name: str) -> str:

@@ -13,6 +13,7 @@ from nslabels import fs
 from nslabels.errors import NslabelsError, require
 from nslabels.io import paths, table_reader
 from nslabels.io.cells import class_name
+from nslabels.io.paths import escaped
 from nslabels.io.text import InputFile
 from nslabels.options.images import LABEL_PLACES
 from nslabels.sources import layout, locate, splits
@@ -34,13 +35,12 @@ def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Sour
     )
     notes: list[str] = []
     reader = open_list(table, reading)
-    labelled = reading.needs_labels or (reading.by_split and "split" in reader.columns)
-    listed = read_list(reader, reading, _class_files(table), notes, labelled=labelled)
+    listed = read_list(reader, reading, _class_files(table), notes, labelled=reading.needs_labels)
     files, missing = _find_files(listed, reading, store, notes)
     first = listed.first_rows(list(files))
     if len(first) < len(files):
         notes.append(f"{len(files) - len(first):,} rows of {reader.path.name} repeat earlier ones, and count once.")
-    require(all(layout.escaped(file) == file for file in first), f"A path in {reader.path} is not UTF-8. Rename it.")
+    require(all(escaped(file) == file for file in first), f"A path in {reader.path} is not UTF-8. Rename it.")
     folder = paths.common_folder(pa.array(files))
 
     labels = listed.labels
@@ -151,7 +151,7 @@ def _search(listed: ImageList, reading: ReadOptions, store: Path, notes: list[st
     found = index.match(listed.written, "", listed.roles(""), listed.labels, trusted=reading.root is not None)
     if example := next(((row, file) for row, file in enumerate(found) if file), None):
         row, file = example
-        notes.append(f"The list's files were found below {top}: {listed.written[row]} is {layout.escaped(file)}.")
+        notes.append(f"The list's files were found below {top}: {listed.written[row]} is {escaped(file)}.")
     return [file and str(top / file) for file in found]
 
 

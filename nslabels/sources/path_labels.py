@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from nslabels.errors import NslabelsError
 from nslabels.io.cells import CONTROL, class_name
 from nslabels.io.labels import LabelError, refuse_multi_label, resolve_labels
+from nslabels.io.paths import escaped
 from nslabels.limits import check_classes
 from nslabels.sources import layout, splits
 from nslabels.sources.entries import ReadOptions
@@ -92,9 +93,7 @@ class PathLabels:
             self._by_folder = by_folder
             self._label_files(chosen)
             example = next(name for name in chosen if self.of(name))
-            self._notes.append(
-                f"Classes are taken from the files' names: {layout.escaped(example)} is {self.of(example)}."
-            )
+            self._notes.append(f"Classes are taken from the files' names: {escaped(example)} is {self.of(example)}.")
 
     def _label_files(self, names: list[str]) -> None:
         written = {name: layout.class_in_name(name, self._reading.label_pattern) for name in names}
@@ -104,7 +103,7 @@ class PathLabels:
     def _classes(self, written: Collection[str]) -> dict[str, str | None]:
         """Return the class that each name of a folder stands for."""
         reading = self._reading
-        valid = [name for name in sorted(written) if layout.escaped(name) == name]  # the others' images are failures
+        valid = [name for name in sorted(written) if escaped(name) == name]  # the others' images are failures
         unusable: dict[str, str | None] = dict.fromkeys(written)
         if not self._strict and not reading.classes:
             return unusable | {name: class_name(name) or None for name in valid if not CONTROL.search(name)}

@@ -31,7 +31,7 @@ from helpers import (
 from nslabels import NslabelsError
 from nslabels.store import Store
 from nslabels.vision import models
-from nslabels.vision.preprocessing import Preprocessing
+from nslabels.vision.preprocessing import Preprocessing, warp
 
 
 def save(classifier, folder="saved"):
@@ -283,3 +283,12 @@ def test_a_published_transformers_model_agrees_with_its_library():
     paths, probs = stored_probabilities()
     assert total_variation(probs, transformers_probabilities("microsoft/resnet-50", paths)).max() < 1e-3
     assert rows("SELECT label FROM classes WHERE label_id = 1") == [("goldfish",)]
+
+
+@pytest.mark.parametrize("size", [(8, 8), (6, 20)])
+def test_warp_is_torchs_affine_resampling(size):
+    torch.manual_seed(0)
+    pixels, matrices = torch.rand(2, 3, 9, 14), torch.randn(2, 2, 3)
+    grid = torch.nn.functional.affine_grid(matrices, [2, 3, *size], align_corners=False)
+    expected = torch.nn.functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
+    assert torch.allclose(warp(pixels, matrices, size), expected, atol=1e-5)

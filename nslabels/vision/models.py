@@ -68,7 +68,6 @@ class Classifier:
     network: nn.Module
     classes: list[str]
     preprocessing: Preprocessing
-    columns: None = None
 
     @cached_property
     def digest(self) -> str:

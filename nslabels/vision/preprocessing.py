@@ -7,6 +7,7 @@ import numpy as np
 import timm.data
 import torch
 from PIL import Image
+from timm.layers import to_2tuple
 from torch import nn
 from torch.nn import functional
 
@@ -118,11 +119,15 @@ class Preprocessing:
         return canvas
 
 
-def warp(x: torch.Tensor, matrices: torch.Tensor, size: int) -> torch.Tensor:
-    """Resample (n, 3, h, w) by (n, 2, 3) matrices from the output's coordinates to the input's, both -1 to 1."""
-    line = (torch.arange(size, device=x.device) * 2 + 1) / size - 1
+def warp(x: torch.Tensor, matrices: torch.Tensor, size: int | tuple[int, int]) -> torch.Tensor:
+    """Resample (n, 3, h, w) by (n, 2, 3) matrices from the output's coordinates to the input's, both -1 to 1.
+
+    `size` is the output's side, or its height and width.
+    """
+    # The coordinates of the pixels' centres.
+    rows, columns = ((torch.arange(side, device=x.device) * 2 + 1) / side - 1 for side in to_2tuple(size))
     across, down, offset = matrices[:, None, None].unbind(-1)
-    grid = across * line[:, None] + (down * line[:, None, None] + offset)
+    grid = across * columns[:, None] + (down * rows[:, None, None] + offset)
     return functional.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 

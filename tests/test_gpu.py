@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -150,7 +151,8 @@ def test_a_run_keeps_its_accuracy(photos, options):
 
 
 def test_eval_and_robustness_are_the_same_as_on_the_cpu(photos):
-    stress = {"corruptions": not PRETEND, "perturbations": not PRETEND, "attack": True, "pgd_steps": 2, "limit": 3}
+    slow = not PRETEND and find_spec("imagecorruptions") is not None
+    stress = {"corruptions": slow, "perturbations": slow, "attack": True, "pgd_steps": 2, "limit": 3}
     on_cpu, on_gpu = (nslabels.eval(device=name, precision="fp32", **stress) for name in ("cpu", None))
     assert on_cpu.models[0].accuracy == on_gpu.models[0].accuracy
     rates = [name not in ("ce", "fr", "mce", "mfr") for name in on_cpu.robustness["measure"].to_pylist()]

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from benchmarks.common import photos_in
-from benchmarks.speed import images, rows, wide
+from benchmarks.speed import host, images, rows, wide
 from benchmarks.speed.loaders import DEVICE
 from nslabels.threads import cores
 from nslabels.vision.device import pick_precision
 
-_PARTS = [images.infer, images.others, images.train, images.small, rows.query, rows.drift, rows.largest]
+_PARTS = [host.host, images.infer, images.others, images.train, images.small, rows.query, rows.drift, rows.largest]
 PARTS = {part.__name__: part for part in [*_PARTS, wide.startup, wide.wide]}
 
 

@@ -59,7 +59,7 @@ def _infer(kind: str, photos: list[Path], count: int, teacher: str, quick: bool,
         if crops:
             nslabels.infer(teacher=teacher, keep_crops=True)
             ours["nslabels, from crops"] = timing.function("ours.infer", teacher=teacher, compile=GPU or None)
-        peers = _time_peers("loaders.infer", teacher, quick=quick)
+        peers = _time_peers("loaders.infer", teacher, min(256 if GPU else 32, max(1, count // 4)), quick=quick)
         _report(f"infer: {teacher}, {count:,} {kind} files", ours, peers)
 
 
@@ -89,16 +89,23 @@ def _train(photos: list[Path], kind: str, model: str, size: int, batch: int, ste
     print(f"nslabels waited for data {float(Path('waited.txt').read_text()):.1%} of the time.")
 
 
+def _scaled_batch(batch: int, scale: float) -> int:
+    """Return a smaller batch for a rehearsal, at under a tenth of the size."""
+    return min(batch, max(4, round(10 * scale * batch)))
+
+
 def train(photos: list[Path], scale: float) -> None:
     batch, steps = (256, max(4, round(400 * scale))) if GPU else (32, max(2, round(6 * scale)))
+    batch = _scaled_batch(batch, scale)
     with empty_folder():  # The pool is larger than is drawn, so that every image is decoded, as the peers' are.
         _train(photos, "JPEG", "resnet50", 224, batch, steps, (steps + 1) * batch)
 
 
 def small(photos: list[Path], scale: float) -> None:
     model, batch, steps, pool = ("nsnet64", 1024, 4000, 50_000) if GPU else ("nsnet32", 64, 60, 1000)
+    batch = _scaled_batch(batch, scale)
     steps, pool = max(4, round(steps * scale)), max(batch, round(pool * scale))
     with empty_folder():
         _train(photos, "32 px PNG", model, 32, batch, steps, pool)
         rate = timing.function("ours.run", teacher="student-1", steps=steps, batch_size=batch, compile=GPU or None)
-        print(f"run, with its relabelling{' and compiling' * GPU}: {rate.result:,.0f} samples/s")
+        print(f"run, with its relabelling{' and compiling' if GPU else ''}: {rate.result:,.0f} samples/s")

@@ -14,20 +14,20 @@ from torch.nn import functional
 import nslabels.vision  # noqa: F401 (which registers nsnet)
 from benchmarks.speed.timing import Ticks, tick
 from nslabels.threads import cores
-from nslabels.vision.device import autocast, pick_device, pick_precision
+from nslabels.vision.device import DTYPES, pick_device, pick_precision
 
 DEVICE = pick_device(None)
 GPU = DEVICE.type == "cuda"
 
 
-def infer(model: str, loader: str, tuned: bool, compiled: bool) -> Ticks:
+def infer(model: str, batch: int, loader: str, tuned: bool, compiled: bool) -> Ticks:
     """`tuned` is channels-last, and half precision where the hardware has it."""
     network = timm.create_model(model, pretrained="." in model).eval()
-    config, batch = timm.data.resolve_model_data_config(network), 256 if GPU else 32
+    config = timm.data.resolve_model_data_config(network)
     forward, layout = _prepared(network, tuned, compiled)
     batches = _dali(config, batch, training=False) if loader == "dali" else _timm(config, batch)
     ticks, done = Ticks(), 0
-    with torch.no_grad(), autocast(DEVICE, pick_precision("auto", DEVICE) if tuned else "fp32"):
+    with torch.no_grad(), _autocast(tuned, training=False):
         for images in batches:
             done += len(forward(images.to(DEVICE, memory_format=layout)).softmax(1).topk(10).values.cpu())
             tick(ticks, done)
@@ -46,7 +46,7 @@ def train(
     optimizer = timm.optim.create_optimizer_v2(network, "sgd", 0.01)
     targets, ticks = torch.rand(batch, classes, device=DEVICE).softmax(1), Ticks()
     for step, images in enumerate(islice(batches, steps), 1):
-        with autocast(DEVICE, pick_precision("auto", DEVICE, training=True) if tuned else "fp32"):
+        with _autocast(tuned, training=True):
             loss = functional.cross_entropy(forward(images.to(DEVICE, memory_format=layout)), targets)
         loss.backward()
         optimizer.step()
@@ -55,6 +55,12 @@ def train(
             loss.item()
             tick(ticks, step * batch)
     return ticks
+
+
+def _autocast(tuned: bool, *, training: bool) -> torch.autocast:
+    precision = pick_precision("auto", DEVICE, training=training) if tuned else "fp32"
+    half = precision != "fp32"
+    return torch.autocast(DEVICE.type, DTYPES[precision] if half else None, enabled=half)
 
 
 def _prepared(network: Any, tuned: bool, compiled: bool) -> tuple[Any, torch.memory_format]:

@@ -54,8 +54,9 @@ def function(name: str, *arguments: Any, **options: Any) -> Timing:
 
 
 def _process(*words: object) -> Timing:
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).absolute().parents[2])}
-    line = [sys.executable, "-c", _RELAY, sys.executable, *map(str, words)]
+    paths = [str(Path(__file__).absolute().parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    line = [sys.executable, "-S", "-c", _RELAY, sys.executable, *map(str, words)]
     done = subprocess.run(line, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise Failed(done.stderr)

@@ -63,6 +63,7 @@ LAYOUTS = {
     "images above the classes": ("images/cat/1.jpg=:cat images/dog/1.jpg=:dog",),
     "images and masks below them": ("ill/images/1.png=:ill ill/masks/1.png well/images/1.png=:well well/masks/1.png",),
     "a wrapper beside figures": ("resized/cat/1.jpg=:cat resized/dog/1.jpg=:dog images/plot.png=failure",),
+    "folders unpacked into their namesakes": ("cat/cat/1.jpg=:cat dog/dog/1.jpg=:dog",),
     "a few images deeper": ("cat/1.jpg=:cat cat/more/2.jpg=:cat dog/1.jpg=:dog",),
     "classes in names": (
         "train/cat.0.jpg=labeled:cat train/cat.1.jpg=labeled:cat train/sea_lion_1.jpg=labeled:sea_lion "
@@ -189,6 +190,8 @@ def test_a_dataset_is_read_as_it_ships(layout, packed):
             "cat dog fox",
         ),
         ("cat/day/1.jpg cat/night/1.jpg dog/day/1.jpg", {}, "--class-level 1: cat, dog", {"class_level": 1}, "cat dog"),
+        ("1.jpg 2.jpg", {"1.txt": "x", "2.txt": "y"}, "--label-column txt", {"label_column": "txt"}, "x y"),
+        ("images/1.jpg thumbs/1.jpg", {}, "no class", {"class_level": 1}, "images thumbs"),
         ("may/cat/1.jpg june/dog/1.jpg", {}, "nested", {"known_classes": frozenset(["cat", "dog"])}, "cat dog"),
         (
             "images/IMG_1.jpg images/IMG_2.jpg images/DSC_1.jpg images/DSC_2.jpg",

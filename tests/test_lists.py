@@ -175,6 +175,7 @@ FORMS = {
     "no header.csv": "my photos/a 1.png,café\nb.png,red fox\n",
     "spaces.txt": "my photos/a 1.png café\nb.png  red fox\n",
     "spaces and a header.txt": "path label\nmy photos/a 1.png café\nb.png red fox\n",
+    "spaces and tabs.txt": "my photos/a 1.png   café\nb.png \tred fox\n",
     "label first.tsv": "café\tmy photos/a 1.png\nred fox\tb.png\n",
     "own titles.csv": "Nr;Foto;Class\n1;my photos/a 1.png;café\n2;b.png;red fox\n",
     "ids.csv": "id,breed\nmy photos/a 1,café\nb,red fox\n",
@@ -208,12 +209,14 @@ def test_a_workbook():
     assert rows("SELECT true_label, n FROM images ORDER BY id") == [("café", 1), ("red fox", None)]
 
 
-@pytest.mark.parametrize("form", [pd.DataFrame, dict, "pairs", "records"])
+@pytest.mark.parametrize("form", ["frame", "indexed", "series", "columns", "pairs", "records"])
 def test_tables_in_python(form):
     pairs = [(Path(FILES[0]), "café"), (Path(FILES[2]), "red fox")]
     columns = {"path": [path for path, _ in pairs], "label": [label for _, label in pairs]}
     records = [{"file": path, "class": label} for path, label in pairs]
-    nslabels.add(form(columns) if callable(form) else {"pairs": pairs, "records": records}[form], as_="labeled")
+    series = pd.Series(columns["label"], [FILES[0], FILES[2]], name="label")
+    tables = {"frame": pd.DataFrame(columns), "indexed": series.to_frame(), "series": series, "columns": columns}
+    nslabels.add((tables | {"pairs": pairs, "records": records})[form], as_="labeled")
     assert labels_by_file() == BOTH
 
 
@@ -258,6 +261,7 @@ def test_each_split_of_a_list_is_added_as_itself_and_held_out_wins():
         ["a;b", "c"],
         ["a,b", "c"],
         ["a, b", "a"],
+        ["a, b", "b, c"],
         ["a b", "a", "b"],
         ["a+b", "a", "b"],
         ["a/b", "a", "b"],
@@ -290,6 +294,8 @@ def test_names_of_several_words_are_not_multi_label():
         "tench, Tinca",
         "[unknown]",
         "A+",
+        "A",
+        "N/A",
     ]
     assert resolve_labels(names) == {name: name for name in names}
     assert resolve_labels(["a;b"], classes=read_class_table(["a;b", "c"])) == {"a;b": "a;b"}

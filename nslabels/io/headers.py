@@ -119,9 +119,10 @@ def header_by_content(rows: Mapping[str, list[Row]]) -> Header | None:
         else:
             header = _invented(delimiter, body, line - 1, key)
         fitting = sum(len(row) > max(key, 1) and is_image_path(row[key]) for row in body)
-        found.append((fitting if 2 * fitting > len(body) else 0, header))
-    wide = [header for fitting, header in found if fitting]
-    narrow = [header for _, header in found if len(header.titles) == 1]
+        found.append((line, 2 * fitting > len(body), header))
+    first = min((line for line, _, _ in found), default=0)  # a delimiter that starts later would lose rows
+    wide = [header for line, fits, header in found if fits and line == first]
+    narrow = [header for line, _, header in found if len(header.titles) == 1 and line == first]
     return next(iter(wide + narrow), None)
 
 

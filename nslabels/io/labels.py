@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
@@ -91,9 +92,10 @@ def refuse_multi_label(names: dict[str, str | None], known: Collection[str], *, 
     """Raise if a name stands for several classes. The names of `folders` are seldom lists, so need more evidence."""
     unknown = {value: name for value, name in names.items() if name and name not in known}
     classes = {*known, *unknown.values()}
+    unknown = {value: name for value, name in unknown.items() if name not in DOUBTFUL_NAMES}
 
     def refuse(value: str) -> None:
-        raise LabelError(value, f"label {names[value]!r} names several classes", MULTI_LABEL_HINT)
+        raise LabelError(value, f"label {unknown[value][:80]!r} names several classes", MULTI_LABEL_HINT)
 
     for value, name in unknown.items():
         separated = _parts(_SEPARATOR, name)
@@ -106,28 +108,32 @@ def refuse_multi_label(names: dict[str, str | None], known: Collection[str], *, 
             refuse(value)
     if folders:
         return
-    for separator in (", ", " ", "_", "-"):
-        parts = {value: name.split(separator) for value, name in unknown.items() if separator in name}
-        if parts and _are_tag_lists(list(parts.values()), classes, separator):
-            refuse(max(parts, key=lambda value: classes.issuperset(parts[value])))
+    punctuated = {value: parts for value, name in unknown.items() if len(parts := _parts(_PUNCTUATION, name)) > 1}
+    if _share_parts(list(punctuated.values()), classes):
+        refuse(next(iter(punctuated)))
+    for separator in (" ", "_", "-"):
+        words = {value: name.split(separator) for value, name in unknown.items() if separator in name}
+        of_classes = [value for value, parts in words.items() if classes.issuperset(parts)]
+        # One `sea lion` beside `sea` and `lion`, among many other names of several words, is a class.
+        if 2 * len(of_classes) > len(words):
+            refuse(of_classes[0])
+        if separator == " " and _have_few_words(list(words.values())):
+            refuse(next(iter(words)))
 
 
-def _are_tag_lists(names: list[list[str]], classes: set[str], separator: str) -> bool:
-    """Tell lists of tags from names of several words, such as `sea lion` beside `sea` and `lion`."""
-    if separator == ", ":
-        made_of_classes = sum(not classes.isdisjoint(parts) for parts in names)
-    else:
-        made_of_classes = sum(classes.issuperset(parts) for parts in names)
-    if 2 * made_of_classes > len(names):
-        return True
-    if separator in "_-":
-        return False
-    # A few tags make many lists of many lengths, where names have about a word each of their own.
-    tags = {part for parts in names for part in parts}
-    lengths = {len(parts) for parts in names}
-    reordered = len(set(map(frozenset, names))) < len(names)
-    few_tags = len(names) > len(tags) and len(lengths) > 1
-    return few_tags or (separator == ", " and (reordered or len(names) >= len(tags)))
+def _share_parts(names: list[list[str]], classes: set[str]) -> bool:
+    """Tell whether most of these names have a part that is a class, or that stands elsewhere in another name."""
+    places = defaultdict(set)
+    for parts in names:
+        for place, part in enumerate(parts):
+            places[part].add(place)
+    sharing = sum(any(part in classes or len(places[part]) > 1 for part in parts) for parts in names)
+    return 2 * sharing > len(names)
+
+
+def _have_few_words(names: list[list[str]]) -> bool:
+    """Tell lists of tags from names. A few tags make many lists of many lengths, but names have words of their own."""
+    return len(names) > len({word for words in names for word in words}) and len(set(map(len, names))) > 1
 
 
 def _parts(separator: re.Pattern[str], name: str) -> list[str]:

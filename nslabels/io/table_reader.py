@@ -54,7 +54,8 @@ class TableReader:
         self.has_header = not header.invented
         self._names = list(map(column_key, header.titles))
         self.key = self._names[header.key]
-        self.columns = [name for name in self._names if name and not name.startswith("__index_level")]
+        unused = {name for name in self._names if not name or name.startswith("__index_level")} - {self.key}
+        self.columns = [name for name in self._names if name not in unused]
         self.titles = dict(zip(self._names, header.titles, strict=True))
         twice = [name for name, count in Counter(self.columns).items() if count > 1]
         require(not twice, f"{self.path} has more than one column called {listing(twice)}. Rename one.")
@@ -157,7 +158,9 @@ class TableReader:
         wanted = self._keys if self._exact else [*self._keys, *by_content, *self._id_keys]
         key = next((key for key in wanted if key in names), None)
         if key is None:
-            raise NslabelsError(f"{self.path} needs a column called {self._keys[0]}. It has: {listing(names)}.")
+            raise NslabelsError(
+                f"{self.path} needs a column called {self._keys[0]}. It has: {listing(names) or 'none'}."
+            )
         return Header("", titles, 0, names.index(key))
 
     def _find_header(self, rows: Mapping[str, list[Row]]) -> Header | None:
@@ -288,6 +291,9 @@ def to_arrow(table: Any) -> pa.Table:
         table = table.copy()
         for name in objects:
             table[name] = table[name].map(_plain_path)
+            kinds = set(map(type, table[name].dropna()))
+            if str in kinds and kinds <= {str, int, float}:  # as a spreadsheet's column often is
+                table[name] = table[name].map(str, na_action="ignore")
     elif isinstance(table, dict):
         table = {
             name: list(map(_plain_path, column)) if isinstance(column, list | tuple) else column

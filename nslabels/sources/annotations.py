@@ -77,6 +77,8 @@ def read_annotations(
                 if strict or named:
                     raise NslabelsError(f"{error}{'' if named else _other_ways(name)}") from None
                 notes.append(f"{name} is not used. {first_line(error)}")
+        elif _METADATA.fullmatch(name):
+            notes.append(f"{name} is not used, since it names none of the images.")
     if strict and not found.origins and not tree.stated_labels and reading.reads_label_columns:
         _add_sidecars(found, tree, images, reading, own_notes)
     found.overrides_folders |= bool(named or reading.label_column)
@@ -247,8 +249,14 @@ def _add_sidecars(
         if label is not None:
             written[image] = label
             origin = origin or files[0]
-        elif not written and len(details) >= _SAMPLE:
-            return
+        elif not written:
+            if "txt" in details[image] and not found.problem:
+                found.problem = NslabelsError(
+                    f"The images have no class folders, but each has a file such as {files[0]}. If that holds its "
+                    "class, give --label-column txt."
+                )
+            if len(details) >= _SAMPLE:
+                return
     if origin is None:
         return
     found.origins.append(f"the file for each image, such as {origin}")

@@ -85,14 +85,16 @@ def _open_object(source: Any, reading: ReadOptions, store: Path) -> list[Source]
         table = table_reader.to_arrow(_as_table(source))
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise NslabelsError(
-            f"Can't add a {type(source).__name__}: {first_line(error)}. Give a path, a list of paths, a table with a "
-            "column of paths, or a Hugging Face dataset."
+            f"Can't add this {type(source).__name__}: {first_line(error)}. Give a path, a list of paths, a table with "
+            "a column of paths, or a Hugging Face dataset."
         ) from None
     return _open_dataset(table, reading) if _holds_bytes(table.schema) else read_list_source(table, reading, store)
 
 
 def _as_table(source: Any) -> Any:
     """Return paths, (path, label) pairs, rows as dicts, or labels by path as columns. A table is returned as it is."""
+    if hasattr(source, "to_frame") and hasattr(source, "items") and is_image_path(str(next(iter(source.index), ""))):
+        source = {path: None if label != label else label for path, label in source.items()}  # a pandas Series
     if isinstance(source, Mapping):
         by_path = all(is_image_path(str(key)) for key in source)
         return {"path": list(source), "label": list(source.values())} if by_path else dict(source)

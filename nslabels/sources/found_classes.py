@@ -49,7 +49,7 @@ class StoreClasses:
     def _wordnet_names(self) -> dict[str, str]:
         if any(map(WORDNET_ID.fullmatch, self.names)):
             return {}
-        from nslabels.vision.models import imagenet_names  # slow to import
+        from nslabels.vision.class_names import imagenet_names  # slow to import
 
         return {code: name for code, name in imagenet_names().items() if name in self.names}
 
@@ -104,6 +104,8 @@ class ClassTally:
                 f"{name} is taken as a class, with {total:,} images. If it stands for a missing label, run "
                 f"`nslabels classes drop {shlex.quote(name)}`."
             )
+        if commas := sorted(name for name in ours - self._stored.names if ", " in name and not table):
+            yield f"Each of these is taken as one class, though it has a comma: {listing(map(repr, commas), 3)}."
         if table and not table.has_ids and counts["labeled"]:
             first, *_, last = table.names.values()
             if last not in ours and first in ours - self._stored.names:

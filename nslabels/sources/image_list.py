@@ -124,7 +124,7 @@ def read_list(
     elif wanted and labelled and (flags := _one_hot_columns(rows, others)):
         used = flags
         column = listing(flags)
-        labels = _one_hot_labels(reader, rows, flags)
+        labels = _one_hot_labels(reader, rows, flags, reading)
     return ImageList(
         reader=reader,
         lines=rows[LINE].to_pylist(),
@@ -168,7 +168,7 @@ def _label_column(
         return found[0]
     if locate.is_label_studio(str(rows[reader.key][0])) or "annotation_id" in others:
         others = [name for name in others if name not in _LABEL_STUDIO_COLUMNS]
-    elif reader.key not in _ID_COLUMNS and others != flags:
+    elif reader.key not in (*_ID_COLUMNS, "0") and others != flags:  # "0" is the first of pandas' unnamed columns
         return None
     return others[0] if len(others) == 1 else None
 
@@ -194,10 +194,12 @@ def _one_hot_columns(rows: pa.Table, columns: list[str]) -> list[str]:
     return flags if len(flags) == len(columns) or marked.mean() > 0.5 else []
 
 
-def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str]) -> list[str | None]:
+def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str], reading: ReadOptions) -> list[str | None]:
     """Return the title of the one column that is 1 in each row."""
     on = np.stack([_flags(rows[name]) == 1 for name in columns], 1)
     titles = [cells.class_name(reader.titles[name]) for name in columns]
+    if not reader.has_header:
+        titles = list(map(str, range(len(columns))))
     # pandas' `get_dummies` puts the column's name first, and Roboflow has a column for images with no label.
     prefix = re.match(r"(label|class|category)_", titles[0])
     if prefix and all(title.startswith(prefix[0]) for title in titles):
@@ -206,7 +208,10 @@ def _one_hot_labels(reader: TableReader, rows: pa.Table, columns: list[str]) -> 
     counts = on.sum(1)
     hint = "Multi-label data can't be used. To learn one of the 0/1 columns alone, name it with --label-column."
     reader.refuse(rows, counts > 1, "{} classes are marked with 1", hint, counts)
-    return [names[index] if count else None for index, count in zip(on.argmax(1).tolist(), counts, strict=True)]
+    marked = [names[index] if count else None for index, count in zip(on.argmax(1).tolist(), counts, strict=True)]
+    table = pa.table({"label": pa.array(marked, pa.string()), LINE: rows[LINE]})
+    known = reading.known_classes if reading.classes else {*filter(None, names), *reading.known_classes}
+    return read_labels(reader, table, "label", classes=reading.classes, known=known)
 
 
 def _named_numbers(

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from nslabels.errors import NslabelsError, listing, require
 from nslabels.io.cells import class_name
 from nslabels.io.paths import EXTENSIONS, escaped
-from nslabels.limits import check_classes
 from nslabels.sources import splits
 from nslabels.sources.entries import Entry, ReadOptions
 
@@ -19,7 +18,7 @@ _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 # Folders that only hold images. The first are never classes, and the second are not unless beside some.
 _CONTAINER = re.compile(r"(all[ _-]?|jpe?g[ _-]?|png[ _-]?)?(images?|imgs?)|data(set)?", re.IGNORECASE)
 _LONE_CONTAINER = re.compile(
-    r"(images?|imgs?|batch|shard|chunk|fold|part)[ _-]?\d+|.*[ _-]images([ _-]part)?[ _-]?\d+"
+    r"(images?|imgs?|batch|shard|chunk|fold|part|split|set|subset)[ _-]?\d+|.*[ _-]images([ _-]part)?[ _-]?\d+"
     r"|photos|pictures|pics|files|raw|all|jpe?g|png|frames",
     re.IGNORECASE,
 )
@@ -57,11 +56,6 @@ def folder_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def first_folder(name: str) -> str | None:
-    folder, separator, _ = name.partition("/")
-    return folder if separator else None
-
-
 def entry(path: str) -> Entry:
     """Return a file's entry, with no label yet."""
     problem = None if escaped(path) == path else "its name is not valid UTF-8: rename it"
@@ -71,17 +65,6 @@ def entry(path: str) -> Entry:
 def require_images(where: object, count: int, ignored: Counter[str]) -> None:
     others = f" It holds only: {listing(f'{n:,} {kind}' for kind, n in ignored.most_common())}." if ignored else ""
     require(count, f"There are no image files in {where}.{others}")
-
-
-def require_classes(where: object, folders: Iterable[str | None], hint: str) -> None:
-    """Refuse the names of sub-folders that can't be classes."""
-    names = sorted(filter(None, folders))
-    require(names, f"The images in {where} have no class. Put them in one sub-folder for each class.")
-    require(
-        not _split_children({name: set() for name in names}),
-        f"The sub-folders of {where} ({listing(names)}) look like splits, not classes. {hint}",
-    )
-    check_classes(len(names), str(where))
 
 
 @dataclass
@@ -223,7 +206,12 @@ def _class_folders(where: object, folders: Mapping[str, Folder], known: set[str]
             if 2 * in_nested > total or not direct.issuperset(names[level] for names in nested.values()):
                 raise _ambiguous(where, paths)
             notes.append(f"Images in sub-folders of a class, such as {escaped(min(nested))}, count as that class.")
-    return {path: names[level] for path, names in paths.items() if len(names) > level}
+    labels = {path: names[level] for path, names in paths.items() if len(names) > level}
+    in_classes = sum(folders[path].count for path in labels)
+    is_minor = 2 * in_classes <= sum(folder.count for folder in folders.values())
+    if is_minor and not fitting and len(set(labels.values())) == 1:
+        return {}  # one folder beside the images, such as their thumbnails
+    return labels
 
 
 def _without_containers(paths: dict[str, Parts], known: set[str]) -> dict[str, Parts]:
@@ -244,6 +232,7 @@ def _without_containers(paths: dict[str, Parts], known: set[str]) -> dict[str, P
             name
             for depth, name in enumerate(names)
             if class_name(name) in known or not (_CONTAINER.fullmatch(name) or names[:depth] in lone)
+            if names[depth - 1 : depth] != (name,)  # unpacking an archive often makes `cat/cat/`
         )
         for path, names in paths.items()
     }

@@ -9,6 +9,7 @@ from functools import cache
 from urllib.parse import unquote
 
 from nslabels.io.cells import clean_name
+from nslabels.io.class_files import plain_id
 from nslabels.io.paths import is_image_path
 from nslabels.options.images import Split
 from nslabels.sources import layout, splits
@@ -49,7 +50,8 @@ def _fold(name: str) -> str:
 def _keys(name: str) -> set[str]:
     """Return the ways that a list may name a file: with its extension or without, in any case and Unicode form."""
     folded = _fold(name)
-    return {folded, os.path.splitext(folded)[0]} if is_image_path(name) else {folded}
+    stem = os.path.splitext(folded)[0]
+    return {folded, stem, plain_id(stem)} if is_image_path(name) else {folded}  # a spreadsheet turns 007 into 7
 
 
 class DiskLookup:

@@ -147,4 +147,5 @@ def _laplacian(pixels: Pixels) -> Pixels:
     """Return each pixel's four neighbours less four times itself, with the edges repeated."""
     rows = np.concatenate([pixels[:1], pixels, pixels[-1:]])
     columns = np.concatenate([pixels[:, :1], pixels, pixels[:, -1:]], axis=1)
-    return rows[:-2] + rows[2:] + columns[:, :-2] + columns[:, 2:] - 4 * pixels
+    neighbours: Pixels = rows[:-2] + rows[2:] + columns[:, :-2] + columns[:, 2:]
+    return neighbours - 4 * pixels

@@ -18,7 +18,7 @@ from nslabels.sources.image_match import THUMBNAIL_SIDE, Picture, is_faint, is_s
 from nslabels.store import Store, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, Images
-from nslabels.store.labels import CommitTimer
+from nslabels.store.labels import RowBuffer
 from nslabels.store.reader import File, ImageReader, Reader
 from nslabels.store.revision import mark_near_copies
 from nslabels.store.tables import Ids
@@ -74,8 +74,8 @@ def find_near_copies(store: Store, reporter: Reporter) -> None:
     missed = np.array(search.unreadable, np.int64)
     if len(missed):
         missed = np.setdiff1d(missed, images.ids(f"split = '{GONE}'"))
-    compared = (ids[~np.isin(ids, missed)] for ids in (others, held_out))
-    _Scan(0 if len(missed) else images.version, *map(_runs, compared), scan.table).write(store)
+    others, held_out = (_runs(ids[~np.isin(ids, missed)]) for ids in (others, held_out))
+    _Scan(0 if len(missed) else images.version, others, held_out, scan.table).write(store)
 
 
 def unrecorded(images: Images, ids: Ids, reporter: Reporter, *, unread: bool = True) -> Twins:
@@ -221,8 +221,7 @@ class _Search:
         self._reporter = reporter
         self._keep = keep
         self._uri = images.store.uri(THUMBNAILS)
-        self._waiting: list[tuple[Ids, Thumbnails]] = []
-        self._timer = CommitTimer()
+        self._buffer = RowBuffer[tuple[Ids, Thumbnails]]()
         self._workers = min(cores(), _MAX_THREADS)
 
     def run(self, scan: _Scan, others: Ids, held_out: Ids) -> Twins:
@@ -233,8 +232,8 @@ class _Search:
         old = _within(others, scan.others) & (not released)
         twins: Twins = {}
         if not old.all() or not old_held_out.all():
-            everything = self.held_out(held_out)
-            twins |= self.compare(others[~old], everything)
+            # Held-out images get their thumbnails even with nothing to compare, since their files may go.
+            twins |= self.compare(others[~old], self.held_out(held_out))
         if not old_held_out.all() and old.any():
             self.commit()
             twins |= self.compare(others[old], self.held_out(held_out[~old_held_out]))
@@ -267,16 +266,17 @@ class _Search:
 
     def commit(self) -> None:
         """Store the thumbnails that are waiting, but for any that another command has stored meanwhile."""
-        while self._waiting:
-            ids, values = map(np.concatenate, zip(*self._waiting, strict=True))
+        if not (batches := self._buffer.take()):
+            return
+        ids, values = map(np.concatenate, zip(*batches, strict=True))
+        rows = pa.table({"id": ids, "grey": pa.FixedSizeListArray.from_arrays(values.ravel(), _WIDTH)})
+        while True:
             table = tables.find(self._uri)
-            new = np.ones(len(ids), bool) if table is None else tables.ById(table).positions(ids) < 0
-            rows = pa.table({"id": ids[new], "grey": pa.FixedSizeListArray.from_arrays(values[new].ravel(), _WIDTH)})
+            new = rows if table is None else rows.filter(tables.ById(table).positions(ids) < 0)
             with suppress(tables.Conflict):
-                if len(rows):
-                    tables.append(self._uri, rows, table)
-                self._waiting = []
-        self._timer = CommitTimer()
+                if len(new):
+                    tables.append(self._uri, new, table)
+                return
 
     def compare(self, ids: Ids, held_out: _HeldOut) -> Twins:
         twins: Twins = {}
@@ -300,9 +300,8 @@ class _Search:
             if made := self._make(missing):
                 found = np.array(list(made)), np.stack(list(made.values()))
                 if self._keep:
-                    self._waiting.append(found)
-                    self._timer.add(found[1].nbytes)
-                if self._timer.due:
+                    self._buffer.add(found, found[1].nbytes)
+                if self._buffer.due:
                     self.commit()
                 yield found
         if len(ids):

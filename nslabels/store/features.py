@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nslabels.errors import require
 from nslabels.store import Store, tables
-from nslabels.store.labels import CommitTimer
+from nslabels.store.labels import RowBuffer
 from nslabels.store.records import Record, Root
 from nslabels.store.tables import Ids
 
@@ -160,31 +160,26 @@ class FeatureWriter:
         self._open()
         layers = {name: pa.list_(pa.float32(), width) for name, width in record.layers.items()}
         self._schema = pa.schema({"id": pa.int64(), **layers})
-        self._waiting: list[FeatureRows] = []
-        self._timer = CommitTimer()
+        self._buffer = RowBuffer[FeatureRows]()
 
     @property
     def empty(self) -> bool:
-        return self._table is None and not self._waiting
+        return self._table is None and not self._buffer.batches
 
     @property
     def due(self) -> bool:
-        return self._timer.due
+        return self._buffer.due
 
     def missing(self, ids: Ids) -> Ids:
         """Return those of `ids` that the table lacked when it was opened."""
         return ids if self._present is None else ids[self._present.positions(ids) < 0]
 
     def add(self, rows: FeatureRows) -> None:
-        if len(rows.ids):
-            self._waiting.append(rows)
-            self._timer.add(rows.values.nbytes)
+        self._buffer.add(rows, rows.values.nbytes)
 
     def write(self) -> list[tuple[FragmentMetadata, Ids]]:
         """Write what is waiting. Return each fragment with the ids in it."""
-        waiting = self._waiting
-        self._waiting = []
-        self._timer = CommitTimer()
+        waiting = self._buffer.take()
         if not waiting:
             return []
         ids = np.concatenate([rows.ids for rows in waiting])

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from nslabels.errors import require
 from nslabels.store import Store, tables
 from nslabels.store.images import Images
 from nslabels.store.records import ClassList, Iteration
+
+Batch = TypeVar("Batch")
 
 SCHEMA = pa.schema(
     {
@@ -36,10 +38,11 @@ COMMIT_SECONDS = 30.0  # bounds what a kill can lose
 COMMIT_BYTES = 128 << 20  # bounds memory
 
 
-class CommitTimer:
-    """Says when the rows that a writer holds have waited long enough, or grown large enough, to be committed."""
+class RowBuffer(Generic[Batch]):
+    """The batches that a writer holds. They are `due` once they have waited long enough, or grown large enough."""
 
     def __init__(self) -> None:
+        self.batches: list[Batch] = []
         self._bytes = 0
         self._started = time.monotonic()
 
@@ -47,8 +50,19 @@ class CommitTimer:
     def due(self) -> bool:
         return self._bytes > COMMIT_BYTES or time.monotonic() - self._started > COMMIT_SECONDS
 
-    def add(self, size: int) -> None:
-        self._bytes += size
+    def add(self, batch: Batch, size: int) -> None:
+        """Hold a batch of `size` bytes, unless it is empty."""
+        if size:
+            self.batches.append(batch)
+            self._bytes += size
+
+    def take(self) -> list[Batch]:
+        """Return the batches, and start again."""
+        batches = self.batches
+        self.batches = []
+        self._bytes = 0
+        self._started = time.monotonic()
+        return batches
 
 
 @dataclass(frozen=True)
@@ -136,8 +150,7 @@ class LabelWriter:
         self._store = store
         self._classes = classes
         self._table = tables.find(store.uri(iteration.table)) if iteration.number else None
-        self._waiting: list[SoftLabels] = []
-        self._timer = CommitTimer()
+        self._buffer = RowBuffer[SoftLabels]()
         self.done = np.empty(0, np.int64) if self._table is None else tables.ids(self._table)
         self._previous = None
         if (previous := store.catalog.find(Iteration, iteration.previous or 0)) and previous.complete:
@@ -146,16 +159,14 @@ class LabelWriter:
 
     @property
     def empty(self) -> bool:
-        return self._table is None and not self._waiting
+        return self._table is None and not self._buffer.batches
 
     @property
     def due(self) -> bool:
-        return self._timer.due
+        return self._buffer.due
 
     def add(self, labels: SoftLabels) -> None:
-        if len(labels.ids):
-            self._waiting.append(labels)
-            self._timer.add(labels.top_ids.nbytes + labels.top_probs.nbytes + _OTHER_BYTES * len(labels.ids))
+        self._buffer.add(labels, labels.top_ids.nbytes + labels.top_probs.nbytes + _OTHER_BYTES * len(labels.ids))
 
     def claim(self) -> Iteration:
         self.iteration = claim(self._store, self.iteration, self._classes)
@@ -163,10 +174,8 @@ class LabelWriter:
 
     def write(self) -> list[FragmentMetadata]:
         """Write what is waiting, for `publish`. That may happen in another process."""
-        fragments = tables.write(self._store.uri(self.claim().table), self._rows()) if self._waiting else []
-        self._waiting = []
-        self._timer = CommitTimer()
-        return fragments
+        batches = self._buffer.take()
+        return tables.write(self._store.uri(self.claim().table), self._rows(batches)) if batches else []
 
     def publish(self, fragments: list[FragmentMetadata]) -> None:
         if fragments:
@@ -193,15 +202,15 @@ class LabelWriter:
 
         return self._store.catalog.put(unless_removed)
 
-    def _rows(self) -> pa.Table:
+    def _rows(self, batches: list[SoftLabels]) -> pa.Table:
         def joined(name: str) -> NDArray[Any]:
-            return np.concatenate([getattr(labels, name) for labels in self._waiting])
+            return np.concatenate([getattr(labels, name) for labels in batches])
 
-        ids, top_ids, top_probs = joined("ids"), joined("top_ids"), joined("top_probs")
+        ids, top_ids, top_probs = map(joined, ["ids", "top_ids", "top_probs"])
         columns = [ids, top_ids[:, 0], top_probs[:, 0], joined("margin"), joined("entropy")]
         columns += [tables.list_column(top_ids), tables.list_column(top_probs)]
         distance = pa.nulls(len(ids), pa.float32())
-        if self._waiting[0].distance is not None:
+        if batches[0].distance is not None:
             distance = pa.array(joined("distance"), from_pandas=True)  # which makes NaN null
         return pa.table([*columns, distance, *self._history(ids, top_ids[:, 0])], schema=SCHEMA)
 

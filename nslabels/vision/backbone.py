@@ -12,13 +12,14 @@ import numpy as np
 import timm
 import torch
 import xxhash
+from numpy.typing import NDArray
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.options.inference import DEFAULT_BACKBONE
 from nslabels.store import Store
-from nslabels.store.features import FINAL, Features, Matrix
+from nslabels.store.features import FINAL, Features
 from nslabels.store.images import GONE, Images
 from nslabels.store.reader import File, ImageReader
 from nslabels.vision import models
@@ -90,7 +91,7 @@ class Backbone:
         """Return a module that gives each image's layers side by side, in the order of `record.layers`."""
         return _Layers(self.network)
 
-    def with_head(self, layer: str, weight: Matrix, bias: Matrix, classes: list[str]) -> Classifier:
+    def with_head(self, layer: str, weight: NDArray[Any], bias: NDArray[Any], classes: list[str]) -> Classifier:
         """Return the plain timm model whose logits are `features @ weight.T + bias`, for the features of `layer`."""
         require(
             layer in self.record.head_layers,

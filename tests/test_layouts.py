@@ -101,6 +101,10 @@ LAYOUTS = {
         "north/1.jpg=:fox north/2.jpg=:owl south/1.jpg=:owl",
         {"labels.csv": "path,label\nnorth/1.jpg,fox\nnorth/2.jpg,owl\nsouth/1.jpg,owl\n"},
     ),
+    "a model's guesses for the test split": (
+        "train/a/1.jpg=labeled:a train/b/2.jpg=labeled:b test/3.jpg=unlabeled:",
+        {"test_preds.csv": "path,label\ntest/3.jpg,a\n", "latest.csv": "path,label,conf\ntest/3.jpg,a,0.9\n"},
+    ),
     "images in parts": (
         "set_images_part_1/a.jpg=:nv set_images_part_2/b.jpg=:mel",
         {"set_metadata.csv": "lesion_id,image_id,dx,age\nL1,a,nv,30\nL2,b,mel,40\n"},

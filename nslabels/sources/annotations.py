@@ -24,7 +24,9 @@ from nslabels.sources.tree import Tree
 _MAX_LISTS = 60
 _SAMPLE = 100  # rows or files, to tell whether they are about the images
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")  # as in Hugging Face's image folders
-_NOT_LISTS = re.compile(r"submission|readme|licen[cs]e|requirements", re.IGNORECASE)
+_NOT_LISTS = re.compile(r"readme|licen[cs]e|requirements", re.IGNORECASE)
+_PREDICTIONS = re.compile(r"submission|predict|(?<![a-z])preds?(?![a-z])|results?(?![a-z])|output", re.IGNORECASE)
+_CONFIDENCE_COLUMNS = {"conf", "confidence", "probs", "probability", "probabilities"}
 _SURELY_LISTS = re.compile(
     r"(metadata|_classes|labels|annotations|train(_?labels)?)\.(csv|tsv|jsonl|xlsx)", re.IGNORECASE
 )
@@ -66,23 +68,39 @@ def read_annotations(
         candidates = [name for name in tree.tables if not _NOT_LISTS.search(posixpath.basename(name))][:_MAX_LISTS]
     else:
         candidates = list(filter(_METADATA.fullmatch, tree.tables))
-    readers = dict(_open_lists(tree, candidates, reading, found, must_open=bool(named)))
+    readers = {}
+    for name in candidates:
+        try:
+            reader = open_list(tree.file(name), reading)
+            reader.sample(_SAMPLE)
+            readers[name] = reader
+        except (NslabelsError, OSError) as error:
+            if named:
+                raise
+            if _SURELY_LISTS.fullmatch(posixpath.basename(name)) and reading.reads_label_columns:
+                found.problem = NslabelsError(f"{error}{_other_ways(name)}")
+                if strict and _METADATA.fullmatch(name):
+                    raise found.problem from None
+                notes.append(f"{name} is not used. {first_line(error)}")
     index = locate.FileIndex(images() if readers else ())
-    own_notes: list[str] = []
     for name, reader in readers.items():
-        if named or _is_about(reader, name, index):
+        if not named and not _is_about(reader, name, index):
+            if _METADATA.fullmatch(name):
+                notes.append(f"{name} is not used, since it names none of the images.")
+        elif not named and _holds_predictions(reader, name):
+            notes.append(f"{name} looks like a model's predictions, so it is not used unless --labels-from names it.")
+        else:
             try:
-                _add_list(found, tree, name, reader, index, reading, own_notes, strict or bool(named))
+                _add_list(found, tree, name, reader, index, reading, notes, strict or bool(named))
             except NslabelsError as error:
                 if strict or named:
                     raise NslabelsError(f"{error}{'' if named else _other_ways(name)}") from None
                 notes.append(f"{name} is not used. {first_line(error)}")
-        elif _METADATA.fullmatch(name):
-            notes.append(f"{name} is not used, since it names none of the images.")
     if strict and not found.origins and not tree.stated_labels and reading.reads_label_columns:
-        _add_sidecars(found, tree, images, reading, own_notes)
+        _add_sidecars(found, tree, images, reading, notes)
     found.overrides_folders |= bool(named or reading.label_column)
-    notes += dict.fromkeys(own_notes)
+    if reading.label_column and not found.problem:
+        found.problem = NslabelsError(f"No list or annotation in {tree.title} has labels in {reading.label_column}.")
     return found
 
 
@@ -102,20 +120,10 @@ def _named_list(tree: Tree, asked: str | None) -> list[str]:
     return found
 
 
-def _open_lists(
-    tree: Tree, names: list[str], reading: ReadOptions, found: Annotations, *, must_open: bool
-) -> Iterator[tuple[str, TableReader]]:
-    for name in names:
-        try:
-            reader = open_list(tree.file(name), reading)
-            reader.sample(_SAMPLE)
-            yield name, reader
-        except (NslabelsError, OSError) as error:
-            if must_open:
-                raise
-            if _SURELY_LISTS.fullmatch(posixpath.basename(name)) and reading.reads_label_columns:
-                found.problem = NslabelsError(f"{error}{_other_ways(name)}")
-                found.overrides_folders |= bool(_METADATA.fullmatch(name))
+def _holds_predictions(reader: TableReader, name: str) -> bool:
+    base = posixpath.basename(name)
+    has_confidence = not _CONFIDENCE_COLUMNS.isdisjoint(reader.columns)
+    return bool(_PREDICTIONS.search(base)) or (has_confidence and not _SURELY_LISTS.fullmatch(base))
 
 
 def _is_about(reader: TableReader, name: str, index: locate.FileIndex) -> bool:
@@ -281,7 +289,7 @@ def _nearest(image: str, files: list[str]) -> list[str]:
     if beside := [name for name in files if layout.folder_of(name) == layout.folder_of(image)]:
         return beside
     folders = set(image.split("/")[:-1])
-    # An annotation's path differs from its image's in one name at most, as `labels/train` does from `images/train`.
+    # An annotation's path differs from its image's only in a name for its kind, such as `labels`.
     return [name for name in files if _differs_by_kind(set(name.split("/")[:-1]) - folders)]
 
 

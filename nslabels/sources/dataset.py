@@ -110,16 +110,13 @@ class _Dataset:
     def _rely_on_paths(self) -> None:
         """Take the labels from the paths, unless a list or annotation that can't be used was meant to give them."""
         listed = self._listed
-        if listed.problem and self._strict and not self._paths.has_classes:
-            if not listed.origins:
-                with suppress(layout.AmbiguousLayout):
-                    self._paths.try_file_names()
-            if not self._paths.has_classes:
-                raise listed.problem
-        elif listed.problem and self._strict and listed.overrides_folders:
-            raise listed.problem
-        else:
-            self._paths.try_file_names()
+        problem = listed.problem if self._strict else None
+        # Annotations that give several classes say more than the files' names do.
+        if problem and (listed.overrides_folders or (listed.origins and not self._paths.has_classes)):
+            raise problem
+        self._paths.try_file_names()
+        if problem and not self._paths.has_classes:
+            raise problem
 
     def _reconcile_lists_and_folders(self) -> None:
         """Settle which gives the labels. Where they differ and either could be meant, the user must say."""

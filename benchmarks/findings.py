@@ -49,7 +49,7 @@ def label_with_noise(teacher: str) -> None:
     for module in network.modules():
         module.training &= not isinstance(module, torch.nn.BatchNorm2d)
     with torch.no_grad():
-        noised = noise(pixels.permute(0, 3, 1, 2), 28, np.random.default_rng(0))
+        noised = noise(pixels.permute(0, 3, 1, 2), (28, 28), np.random.default_rng(0))
         probs = torch.cat([network((some / 255 - 0.5) / 0.25).softmax(1) for some in noised.split(128)])
     pq.write_table(pa.table({"path": paths, "probs": probs.tolist()}), "noised.parquet")
     with open("classes.txt", "w") as file:

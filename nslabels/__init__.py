@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from nslabels.sources.add import Added
     from nslabels.sources.retire import Retired
     from nslabels.trainer.demo import Demo
+    from nslabels.trainer.plan import Plan
     from nslabels.trainer.run import Outcome
     from nslabels.trainer.train import Trained
     from nslabels.vision.dataset import ManifestDataset
@@ -110,7 +111,7 @@ def demo(options: DemoOptions) -> Demo:
 
 @command(RunOptions)
 @writes
-def run(options: RunOptions) -> Outcome:
+def run(options: RunOptions) -> Outcome | Plan:
     from nslabels.trainer.run import run
 
     return run(options)

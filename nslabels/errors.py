@@ -23,6 +23,11 @@ def listing(names: Iterable[object], most: int = 10) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """Return such as "1 step" or "2,000 steps"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, without the pages of advice that can follow."""
     return next(iter(redacted(str(error)).strip().splitlines()), type(error).__name__)

@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import tempfile
 
 import huggingface_hub.constants
 import pytest
@@ -14,9 +15,12 @@ from helpers import CLASSES, make_folder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # each full collection looks through all of torch
-# Only tests marked `hub` need the network, and those of unknown names must not wait for it.
+# Only tests marked `hub` get pretrained weights. The others must not wait for the network, nor depend on what this
+# machine has downloaded before.
+DOWNLOADS = os.environ.setdefault("NSLABELS_TEST_DOWNLOADS", huggingface_hub.constants.HF_HUB_CACHE)
 os.environ["HF_HUB_OFFLINE"] = "1"
 huggingface_hub.constants.HF_HUB_OFFLINE = True
+os.environ["HF_HUB_CACHE"] = huggingface_hub.constants.HF_HUB_CACHE = os.path.join(tempfile.gettempdir(), "no-models")
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +48,8 @@ def hub(request, monkeypatch):
     if request.node.get_closest_marker("hub"):
         monkeypatch.delenv("HF_HUB_OFFLINE")
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_HUB_CACHE", DOWNLOADS)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", DOWNLOADS)
         if not os.environ.get("CI") and not _hub_is_reachable():
             pytest.skip("the Hugging Face hub can't be reached")
 

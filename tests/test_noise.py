@@ -20,7 +20,7 @@ def tensor(image):
 
 def apply(image=None, count=200, seed=0, **settings):
     batch = tensor(image or picture(0, (32, 32))).expand(count, -1, -1, -1)
-    return batch.float(), replace(NONE, **settings)(batch, 32, np.random.default_rng(seed))
+    return batch.float(), replace(NONE, **settings)(batch, (32, 32), np.random.default_rng(seed))
 
 
 def same(a, b):

@@ -37,7 +37,7 @@ from nslabels.trainer.config import DataStats
 from nslabels.vision import cache, models
 
 QUICK = {"steps": 3, "batch_size": 8}
-FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12}
+FROZEN = {"steps": 1, "batch_size": 8, "lr": 1e-12, "calibrate": False}
 
 
 def weights(result):
@@ -213,7 +213,7 @@ def test_defaults_follow_distinct_images_and_are_announced(taught, monkeypatch):
 def test_the_first_teacher_suits_the_data_and_the_device(side, device, model, size):
     stats, device = DataStats(labeled=100, pseudo_labeled=0, side=side, aspect=1), torch.device(device)
     assert config.default_model(stats, device) == model
-    assert config.default_img_size(models.resolve(Store(), model), None, stats, device) == size
+    assert config.default_img_size(Store(), models.resolve(Store(), model), None, stats, device) == size
 
 
 def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
@@ -221,7 +221,9 @@ def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
 
     def passes(images, size):
         stats = DataStats(labeled=images, pseudo_labeled=0, side=500, aspect=1)
-        recipe = config.resolve(TrainOptions(img_size=size), stats, network, CPU, 1, pretrained=True, relabelled=False)
+        recipe = config.resolve(
+            TrainOptions(img_size=size), stats, network, (size, size), CPU, 1, config.Start(pretrained=True)
+        )
         return round(recipe.steps * recipe.batch_size / images)
 
     network = timm.create_model("resnet18")

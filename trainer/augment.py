@@ -4,7 +4,7 @@ All draws happen on the host. So the device is never asked which images got an o
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 
@@ -39,8 +39,10 @@ class Augment:
     def of(cls, options: TrainOptions) -> "Augment":
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
-    def __call__(self, images: Tensor, size: int, rng: np.random.Generator, mine: Mask | None = None) -> Tensor:
-        """Turn uint8 pre-crop images (n, 3, h, w) into float (n, 3, size, size), on the 0 to 255 scale.
+    def __call__(
+        self, images: Tensor, size: tuple[int, int], rng: np.random.Generator, mine: Mask | None = None
+    ) -> Tensor:
+        """Turn uint8 pre-crop images (n, 3, h, w) into float (n, 3, *size), on the 0 to 255 scale.
 
         If the images are only `mine` of a batch that ranks share, they get the noise that they would get in the whole.
         """
@@ -50,7 +52,7 @@ class Augment:
         strengths = rng.uniform(-1, 1, (self.ops, len(mine)))[:, mine] * self.magnitude / MAX_MAGNITUDE
 
         # Crop, flips and geometric ops make one matrix for each image, so it is resampled once.
-        matrices = self._crops(len(mine), images.shape[2], images.shape[3], rng)[mine]
+        matrices = self._crops(len(mine), images.shape[2:], size, rng)[mine]
         for ops, strength in zip(chosen, strengths, strict=True):
             for op, matrix in enumerate(_GEOMETRY.values()):
                 matrices[ops == op] @= matrix(strength[ops == op])
@@ -66,15 +68,18 @@ class Augment:
                     x[rows[start:end]] = _COLOR[name](x[rows[start:end]], amounts[start:end]).clamp_(0, 255)
         return self._cut_out(x, rng.random((3, len(mine), 1))[:, mine]) if self.cutout else x
 
-    def _crops(self, n: int, height: int, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    def _crops(
+        self, n: int, shape: Sequence[int], size: tuple[int, int], rng: np.random.Generator
+    ) -> NDArray[np.float64]:
         """Return random crops and flips as (n, 3, 3) matrices from the output's coordinates to the input's, -1 to 1."""
-        whole = np.array([width, height])
-        short = min(height, width)
+        whole = np.array([shape[1], shape[0]])
+        proportions = np.array([size[1], size[0]]) / min(size)
+        largest = proportions * (whole / proportions).min()  # the largest crop that has the output's proportions
         area = rng.uniform(self.min_crop, 1, (n, 1))
         # As in RandomResizedCrop, the aspect ratio is log-uniform from 3/4 to 4/3, and each side takes half of it.
         stretch = (4 / 3) ** (rng.uniform(-1, 1, (n, 1)) * (self.min_crop < 1) * [0.5, -0.5])
-        sides = np.minimum(short * np.sqrt(area) * stretch, whole)
-        margin = self.shift * short
+        sides = np.minimum(largest * np.sqrt(area) * stretch, whole)
+        margin = self.shift * largest.min()
         corner = np.rint(rng.uniform(-margin, whole - sides + margin))  # whole pixels keep an unscaled crop sharp
         flips = np.where(rng.random((n, 2)) < [self.hflip, self.vflip], -1, 1)
         matrices = np.tile(np.eye(3), (n, 1, 1))
@@ -84,10 +89,11 @@ class Augment:
 
     def _cut_out(self, x: Tensor, uniform: NDArray[np.float64]) -> Tensor:
         """Grey one square of each image. `uniform` is (3, n, 1): its centre's row and column, and its size."""
-        size = x.shape[-1]
-        draws = to_device(uniform * size, x.device)
-        inside = (torch.arange(size, device=x.device) + 0.5 - draws[:2]).abs() < draws[2] * self.cutout / 2
-        return x.masked_fill_(inside[0, :, None, :, None] & inside[1, :, None, None, :], _GREY)
+        height, width = x.shape[2:]
+        row, column, side = to_device(uniform * np.array([height, width, min(height, width)])[:, None, None], x.device)
+        rows = (torch.arange(height, device=x.device) + 0.5 - row).abs() < side * self.cutout / 2
+        columns = (torch.arange(width, device=x.device) + 0.5 - column).abs() < side * self.cutout / 2
+        return x.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], _GREY)
 
 
 Matrices = Callable[[NDArray[np.float64]], NDArray[np.float64]]

@@ -1,20 +1,19 @@
 """What a training records as it goes: its metrics, and the checkpoint from which the same command carries on."""
 
 import io
-import json
 import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from nslabels import fs
 from nslabels.errors import NslabelsError
 from nslabels.progress import Reporter
 from nslabels.store import Store
+from nslabels.store.records import key_of
 from nslabels.trainer.config import TrainConfig
 from nslabels.trainer.loop import lr_schedule
 from nslabels.vision.distributed import Ranks
@@ -23,11 +22,6 @@ CHECKPOINT_SECONDS = 60.0
 REPORT_SECONDS = 0.5
 MAX_OVERHEAD = 0.03  # the share of the time that checkpoints may take
 _CURVE_POINTS = 100
-
-
-def key_of(value: object) -> str:
-    """Return a short hash of anything that JSON can spell."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 class Checkpoint:

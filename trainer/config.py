@@ -12,12 +12,14 @@ from nslabels.errors import require
 from nslabels.options.base import Options, declarations
 from nslabels.options.shared import Precision
 from nslabels.options.training import LEARNING, NOISE, PSEUDO_LABELS, SCHEDULE, TrainingOptions, TrainOptions
+from nslabels.store import Store
 from nslabels.store.images import Images
 from nslabels.store.reader import File, ImageReader
 from nslabels.store.records import Model
 from nslabels.store.tables import Ids
 from nslabels.threads import cores
 from nslabels.vision import models
+from nslabels.vision.backbone import planned_input
 from nslabels.vision.backend import count_flops, max_training_batch, worth_compiling
 from nslabels.vision.device import pick_precision
 from nslabels.vision.preprocessing import Preprocessing
@@ -27,6 +29,8 @@ _TINY_SIDE = 48  # px: below this an nsnet suits the images
 _SMALL_SIDE = 96  # px: below this random crops shift the image, and do not zoom in
 _FLOPS_PER_CORE = 2e13  # of forward passes, which is about 20 minutes of training
 _NO_AUGMENT = TrainOptions(min_crop=1, shift=0, hflip=0, vflip=0, ops=0, cutout=0)
+_HEAD_SHARE = 1.0  # of those FLOPs, for fine-tuning a head on frozen features
+_GENTLE = TrainOptions(lr=3e-5, ops=1, magnitude=5, cutout=0)
 
 Kind = TypeVar("Kind", bound=Options)
 
@@ -42,6 +46,8 @@ class TrainConfig(TrainOptions):
     lr: float
     weight_decay: float
     ema_decay: float
+    layer_decay: float
+    freeze: float
     temperature: float
     compile: bool
 
@@ -94,6 +100,15 @@ class DataStats:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """What the defaults need to know of the starting weights."""
+
+    pretrained: bool
+    relabelled: bool = False  # the pool will be relabelled as the model trains
+    continues_head: bool = False  # it fine-tunes a head on frozen features, which is good already
+
+
 def default_model(stats: DataStats, device: torch.device) -> str:
     """Return the model to train when none is named. With few labels, ImageNet weights win even at 32 px."""
     many_labels = stats.labeled >= 2000
@@ -102,11 +117,17 @@ def default_model(stats: DataStats, device: torch.device) -> str:
     return "resnet50.a1_in1k" if device.type == "cuda" else "resnet18.a1_in1k"
 
 
-def default_img_size(spec: models.ModelSpec, teacher_size: int | None, stats: DataStats, device: torch.device) -> int:
-    """Return the input size for a network that has not trained on these images before."""
+def default_img_size(
+    store: Store, spec: models.ModelSpec, teacher_size: int | None, stats: DataStats, device: torch.device
+) -> int:
+    """Return the input size, which is its width, for a network that has not trained on these images before."""
     native = int(spec.config["input_size"][-1])
-    if spec.config.get("fixed_input_size") or spec.record:
+    if spec.record:
         return native
+    if spec.config.get("fixed_input_size"):  # a foundation model, with no head, is often published at a huge size
+        return (
+            planned_input(store, spec.name, device)[0] if spec.pretrained and not spec.config["num_classes"] else native
+        )
     if teacher_size:
         return teacher_size
     if native < _TINY_SIDE:
@@ -115,13 +136,35 @@ def default_img_size(spec: models.ModelSpec, teacher_size: int | None, stats: Da
     return min(native, max(64, 32 * round(wanted / 32)))
 
 
+def input_shape(spec: models.ModelSpec, width: int) -> tuple[int, int]:
+    """Return the input's height and width. A network that was made for strips keeps their proportions."""
+    native_height, native_width = spec.config["input_size"][1:]
+    return round(width * native_height / native_width), width
+
+
+def default_samples(stats: DataStats, flops: int, device: torch.device, start: Start) -> float:
+    """Return how many samples a training sees. `flops` is the cost of one image's forward pass."""
+    distinct = stats.labeled + stats.pseudo_labeled
+    # Small sets need many passes and large ones few. Training from scratch needs more, and a GPU can afford more still.
+    if device.type == "cuda":
+        effort = 4 if start.pretrained else 180 if start.relabelled else 60
+    else:
+        effort = 1 if start.pretrained else 4
+    samples = max(SAMPLES * effort * math.sqrt(distinct), (3 if start.pretrained else 10) * distinct)
+    if device.type != "cpu":
+        return samples
+    # On a CPU a large model gets fewer passes rather than hours. Only one that is good already gets less than one.
+    affordable = _FLOPS_PER_CORE * cores() / flops
+    return min(samples, affordable * _HEAD_SHARE) if start.continues_head else max(min(samples, affordable), distinct)
+
+
 def inherit(options: TrainOptions, spec: models.ModelSpec, elder: Model | None) -> TrainOptions:
     """Fill in what follows from `elder`, which is the teacher or else the model that training continues."""
     if elder is None:
         return options
     # Flips and colour say what leaves a class unchanged, whichever network learns it.
     names = ["hflip", "vflip", "color"] if options.aug else []
-    if elder.architecture == spec.config["architecture"]:
+    if elder.architecture == spec.config["architecture"] and not spec.record:
         names.append("img_size")
     return with_defaults(options, copy_options(elder, names))
 
@@ -130,39 +173,35 @@ def resolve(
     options: TrainOptions,
     stats: DataStats,
     network: nn.Module,
+    size: tuple[int, int],
     device: torch.device,
     ranks: int,
-    *,
-    pretrained: bool,
-    relabelled: bool,
+    start: Start,
 ) -> TrainConfig:
     """Pick every remaining default. `options` already has the image size and the rates of dropout."""
-    assert options.img_size is not None
-    gpu = device.type == "cuda"
-    small = stats.side < _SMALL_SIDE
-    distinct = stats.labeled + stats.pseudo_labeled
-    shape = models.channels(network), options.img_size, options.img_size
+    shape = models.channels(network), *size
     flops = max(1, count_flops(network, shape))
-
-    largest = (1024 if options.img_size <= 64 else 128 * ranks) if gpu else 64
     precision = pick_precision(options.precision, device, training=True)
+    samples = default_samples(stats, flops, device, start)
+
+    largest = 32 if start.continues_head else 64
+    if device.type == "cuda":
+        largest = 1024 if max(size) <= 64 else 128 * ranks
     if device.type != "cpu" and not options.batch_size:
         largest = min(largest, ranks * max(2, max_training_batch(network, shape, device, precision)))
-    batch_size = options.batch_size or int(np.clip(2 ** round(math.log2(4 * math.sqrt(distinct))), 32, largest))
+    root = math.sqrt(stats.labeled + stats.pseudo_labeled)
+    batch_size = options.batch_size or int(np.clip(2 ** round(math.log2(4 * root)), 32, largest))
     require(batch_size >= 2 * ranks, f"{ranks} ranks share each batch, so --batch-size must be at least {2 * ranks}.")
-
-    # Small sets need many passes and large ones few. Training from scratch needs more, and a GPU can afford more still.
-    effort = (4 if gpu else 1) if pretrained else ((180 if relabelled else 60) if gpu else 4)
-    samples = max(SAMPLES * effort * math.sqrt(distinct), (3 if pretrained else 10) * distinct)
-    if device.type == "cpu":  # a large model gets fewer passes rather than hours, but always one
-        samples = max(min(samples, _FLOPS_PER_CORE * cores() / flops), distinct)
     steps = options.steps or 10 * math.ceil(samples / batch_size / 10)
 
+    small = stats.side < _SMALL_SIDE
     defaults = TrainOptions(
         steps=steps,
         batch_size=batch_size,
         ratio=3 if stats.pseudo_labeled < 10 * stats.labeled else 7,
-        lr=_default_lr(network, pretrained, batch_size),
+        lr=_default_lr(network, start.pretrained, batch_size),
+        layer_decay=0.75 if start.pretrained and not models.has_batch_norm(network) else 1,
+        freeze=0.5 if start.continues_head and device.type == "cpu" else 0,
         weight_decay=0.05,
         ema_decay=max(0, 1 - 20 / steps),  # it averages over about the last twentieth of the steps
         temperature=1,
@@ -176,7 +215,11 @@ def resolve(
         color=True,
         compile=worth_compiling(device, precision, flops * steps * batch_size, training=True),
     )
-    options = with_defaults(options if options.aug else with_defaults(options, _NO_AUGMENT), defaults)
+    if not options.aug:
+        options = with_defaults(options, _NO_AUGMENT)
+    if start.continues_head:
+        options = with_defaults(options, replace(_GENTLE, min_crop=1 if small else 0.6))
+    options = with_defaults(options, defaults)
     return TrainConfig(**vars(replace(options, precision=cast(Precision, precision))))
 
 
@@ -191,12 +234,15 @@ def _default_lr(network: nn.Module, pretrained: bool, batch_size: int) -> float:
     return float(f"{np.clip(scale / 50, 1e-4, 2e-3) * min(1, batch_size / 64):.1g}")
 
 
-def preprocessings(network: nn.Module, size: int, stats: DataStats) -> tuple[Preprocessing, Preprocessing]:
+def preprocessings(network: nn.Module, size: tuple[int, int], stats: DataStats) -> tuple[Preprocessing, Preprocessing]:
     """Return the trained model's preprocessing, and that of the larger image which random crops are taken from."""
     native = Preprocessing.of(network)
     crop_pct = 1.0 if stats.side < _SMALL_SIDE else min(native.crop_pct, 1.0)
-    final = replace(native, input_size=(native.input_size[0], size, size), crop_pct=crop_pct, crop_mode="center")
-    side = int(size / crop_pct)
+    final = replace(native, input_size=(native.input_size[0], *size), crop_pct=crop_pct)
+    if native.crop_mode == "squash" or size[0] != size[1]:  # it goes on seeing images in the shape that it knows
+        return final, replace(final, input_size=(3, *(int(side / crop_pct) for side in size)), crop_pct=1.0)
+    final = replace(final, crop_mode="center")
+    side = int(size[0] / crop_pct)
     height = round(side * max(1, 1 / stats.aspect))
     width = round(side * max(1, stats.aspect))
     return final, replace(final, input_size=(3, height, width), crop_pct=1.0)

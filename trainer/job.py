@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from nslabels.errors import NslabelsError, require
+from nslabels.errors import NslabelsError, listing, require
 from nslabels.limits import check_classes
 from nslabels.options.training import TrainingOptions, TrainOptions
 from nslabels.progress import Reporter
@@ -16,9 +16,9 @@ from nslabels.selection.leaks import require_trainable
 from nslabels.sources.near_copies import TrainingReader
 from nslabels.store import Store, lineage
 from nslabels.store.images import Images
-from nslabels.store.records import Iteration, Manifest
+from nslabels.store.records import Iteration, Manifest, key_of
 from nslabels.trainer import config, data, model
-from nslabels.trainer.checkpoint import Checkpoint, key_of, summary_writer
+from nslabels.trainer.checkpoint import Checkpoint, summary_writer
 from nslabels.trainer.config import DataStats, TrainConfig
 from nslabels.trainer.data import TrainLoader, TrainSet
 from nslabels.vision.cache import ImageCaches
@@ -140,27 +140,33 @@ def prepare(
         options = replace(options, steps=resumed["steps"], batch_size=resumed["batch_size"])
         if ctx.run:  # labels given since then reach the student through its next manifest
             images = Images(store, resumed["images_version"])
-    classes = _classes(images, source)
+    classes = _classes(images, source, strict=not ctx.run)  # a class that arrives during a run stops nothing
     labeled = None if options.pseudo_only else data.labeled_set(images, classes, options.smoothing)
     stats = DataStats.measure(images, *(each.ids if each else np.empty(0, np.int64) for each in (labeled, pseudo)))
 
     spec = model.choose_start(store, options, source, config.default_model(stats, ctx.device))
-    options = config.inherit(options, spec, (source and lineage.teacher_of(store, source)) or spec.record)
-    size = options.img_size or config.default_img_size(spec, source.img_size if source else None, stats, ctx.device)
-    options = replace(options, img_size=size)
-    with seeded(ctx.device, options.seed):
-        network = model.build_network(spec, options)
-        has_trained_head = model.set_classes(network, spec, classes)
-        options = model.with_real_drop_rates(network, spec, options, ctx.reporter)
-
+    teacher = lineage.teacher_of(store, source) if source else None
+    options = config.inherit(options, spec, teacher or spec.record)
+    teacher_size = source.img_size if source and not (teacher and teacher.features) else None
+    width = options.img_size or config.default_img_size(store, spec, teacher_size, stats, ctx.device)
+    options = replace(options, img_size=width)
+    size = config.input_shape(spec, width)
     # A run's student that continues a model from scratch has as much to learn as one that starts from scratch.
-    pretrained = spec.pretrained and all(
-        each.pretrained for each in lineage.parents(store, spec.record if pool else None)
+    line = lineage.parents(store, spec.record if spec.pretrained else None)
+    kind = config.Start(
+        pretrained=spec.pretrained and (not pool or all(each.pretrained for each in line)),
+        relabelled=bool(pool),
+        continues_head=any(each.features for each in line),
     )
+    if kind.continues_head:  # such a head reads faint directions of the features, which dropout would drown
+        options = config.with_defaults(options, TrainOptions(drop=0))
+    with seeded(ctx.device, options.seed):
+        network = model.build_network(spec, options, size)
+        has_trained_head = model.set_classes(network, spec, classes)
+        options = model.with_real_drop_rates(network, spec, options, size, ctx.reporter)
+
     whole = replace(stats, pseudo_labeled=pool or stats.pseudo_labeled)
-    resolved = config.resolve(
-        options, whole, network, ctx.device, ctx.ranks.size, pretrained=pretrained, relabelled=bool(pool)
-    )
+    resolved = config.resolve(options, whole, network, size, ctx.device, ctx.ranks.size, kind)
     preprocessing, pre_crop = config.preprocessings(network, size, stats)
     start = Classifier(name="", network=network, classes=classes, preprocessing=preprocessing)
     ids = next(each.ids for each in (labeled, pseudo) if each)
@@ -225,11 +231,17 @@ def _read_manifest(ctx: Context, manifest: Manifest | None, options: TrainOption
     return images
 
 
-def _classes(images: Images, source: Iteration | None) -> list[str]:
+def _classes(images: Images, source: Iteration | None, *, strict: bool) -> list[str]:
     """Return a student's classes, in its teacher's order; or with no teacher, the labelled images' classes."""
     if source:
         classes = images.store.classes(source.classes)
-        images.require_classes(classes, "The manifest", "Train a new teacher, then run `infer` and `query` again.")
+        hint = "Train a new teacher, then run `infer` and `query` again."
+        images.require_classes(classes, "The manifest", hint)
+        new = sorted(images.class_counts().keys() - set(classes))
+        require(
+            not new or not strict,
+            f"People have labelled images {listing(new)}, which the manifest's teacher lacks. {hint}",
+        )
     else:
         classes = sorted(images.class_counts())
         require(

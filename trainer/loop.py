@@ -43,6 +43,7 @@ class Trainer:
         self._device = device
         self._ranks = ranks
         self._layout = layout
+        self._size = start.preprocessing.size
         self._augment = Augment.of(config)
         self._normalize = Normalize(start.preprocessing).to(device)
         _freeze(self.network, config.freeze)
@@ -56,7 +57,10 @@ class Trainer:
         self._forward: Forward = shared
         if config.compile:
             self._forward = Compiled(shared, reporter, frozen=False, graphs=ranks.alone)
-        self._optimizer = create_optimizer_v2(self.network, "adamw", config.lr, config.weight_decay, fused=True)
+        layer_decay = config.layer_decay if config.layer_decay < 1 else None
+        self._optimizer = create_optimizer_v2(
+            self.network, "adamw", config.lr, config.weight_decay, layer_decay=layer_decay, fused=True
+        )
         self._scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
 
     def train_step(self, batch: TrainBatch, *, last: bool) -> Tensor:
@@ -67,7 +71,7 @@ class Trainer:
         rng = np.random.default_rng([config.seed, self.step])
         seed_device(self._device, int(rng.integers(2**62)) + self._ranks.rank)
 
-        pixels = self._augment(images, config.img_size, rng, self._ranks.shard_mask(config.batch_size))
+        pixels = self._augment(images, self._size, rng, self._ranks.shard_mask(config.batch_size))
         with autocast(self._device, config.precision), self._kernels:
             logits = self._forward(self._normalize(pixels).contiguous(memory_format=self._layout))
         losses = functional.cross_entropy(logits.float(), targets, reduction="none")
@@ -75,7 +79,7 @@ class Trainer:
         loss = (losses * weights).sum() * (self._ranks.size / config.batch_size)
 
         for group in self._optimizer.param_groups:
-            group["lr"] = config.lr * lr_schedule(self.step, config.steps)
+            group["lr"] = config.lr * group.get("lr_scale", 1) * lr_schedule(self.step, config.steps)
         self._scaler.scale(loss).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()

@@ -36,7 +36,8 @@ def choose_start(store: Store, options: TrainOptions, source: Iteration | None, 
     source = source and lineage.behind_snapshots(store, source)
     if options.model is None and source and source.teacher_digest:  # imported labels have no teacher to copy
         teacher = lineage.stored_model(store, source.teacher_digest)
-        name = teacher.origin if teacher else source.teacher
+        # A head on frozen features is itself the best start, since it has its backbone's weights untouched.
+        name = source.teacher if teacher is None else teacher.name if teacher.features else teacher.origin
         scratch |= options.init is None and teacher is not None and not teacher.pretrained
     spec = models.resolve(store, name)
     if options.init == "pretrained" and not spec.pretrained:
@@ -56,11 +57,11 @@ def _continued(store: Store, init: str, model: str | None) -> ModelSpec:
     return spec
 
 
-def build_network(spec: ModelSpec, options: TrainOptions) -> nn.Module:
+def build_network(spec: ModelSpec, options: TrainOptions, size: tuple[int, int]) -> nn.Module:
     """Create the network, with the rates of dropout and stochastic depth that it accepts."""
     arguments: dict[str, object] = {f"{name}_rate": rate for name, rate in _drop_rates(options).items()}
     if spec.config.get("fixed_input_size"):
-        arguments["img_size"] = options.img_size
+        arguments["img_size"] = size[0] if size[0] == size[1] else size
     while True:
         try:
             return models.create(spec, **arguments)
@@ -88,13 +89,14 @@ def set_classes(network: Any, spec: ModelSpec, classes: list[str]) -> bool:
     return True
 
 
-def with_real_drop_rates(network: Any, spec: ModelSpec, options: TrainOptions, reporter: Reporter) -> TrainOptions:
+def with_real_drop_rates(
+    network: Any, spec: ModelSpec, options: TrainOptions, size: tuple[int, int], reporter: Reporter
+) -> TrainOptions:
     """Return `options` with the rates that the network really has. Some architectures accept one and ignore it."""
-    assert options.img_size is not None
     trial = copy.deepcopy(network).train()
     try:
         with torch.no_grad(), _DropoutDetector() as detector:
-            trial(torch.zeros(2, models.channels(network), options.img_size, options.img_size))
+            trial(torch.zeros(2, models.channels(network), *size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise NslabelsError(
             f"{spec.name} can't take images of {options.img_size} px ({first_line(error)}). Change --img-size."
@@ -144,8 +146,10 @@ def imprint_head(start: Classifier, batches: Iterable[TrainBatch], device: torch
         head.bias.copy_(-head.weight @ means.mean(0))
 
 
-def check_name(store: Store, name: str, job: str) -> None:
+def check_name(store: Store, name: str | None, job: str) -> None:
     """Refuse a `--name` that `job` could not save its model under."""
+    if name is None:
+        return
     require(
         re.fullmatch(r"\w[\w.-]{0,99}", name),
         f"--name {name!r} can't be a model's name. Use letters, digits, dots, dashes and underscores.",

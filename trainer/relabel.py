@@ -13,10 +13,12 @@ from nslabels.selection.query import current_manifest, query
 from nslabels.store import tables
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import on_val, open_labels
-from nslabels.store.records import Iteration, Manifest
+from nslabels.store.records import Iteration, Manifest, Model
 from nslabels.trainer.state import RunState
 from nslabels.trainer.train import Fit
+from nslabels.vision import models
 from nslabels.vision.backend import count_flops, worth_compiling
+from nslabels.vision.labelling import Labeller
 from nslabels.vision.models import Classifier
 
 # The share of each class that is trusted grows over a run, as in curriculum pseudo-labelling.
@@ -27,33 +29,29 @@ _LAST_SHARE = 0.95
 class Relabeller:
     """Labels and selects for one run. What an earlier attempt at the same run has stored is used again."""
 
-    def __init__(self, run: RunState, rounds: int) -> None:
+    def __init__(self, run: RunState) -> None:
         self._run = run
-        self._rounds = rounds
+        self.rounds = 1  # of the whole run, once that is known
         self._compile = run.options.compile
         self._reporter = Reporter(self._report_once)
         self._reported: set[str] = set()
 
-    def label(
-        self, teacher: Classifier, *, snapshot: int | None = None, distances: bool = False, newest: bool = False
-    ) -> Iteration:
-        """Return an iteration of the teacher's labels. With `newest`, a stored one serves only if it is the last.
-
-        `snapshot` is the first manifest of a teacher that is a student in training.
-        """
-        ctx = self._run.ctx
-        labeller = replace(ctx.labeller(), reporter=self._reporter, reuse_after=self._run.record.after_iteration)
-        # A stored model is built differently, so it shares no compiled code, and is judged by its one pass.
-        compile = self._compile if snapshot or self._compile is False else None
-        labeller = replace(labeller, compile=compile, keep_crops=self._run.options.keep_crops)
+    def label(self, teacher: str, *, distances: bool = False, newest: bool = False) -> Iteration:
+        """Return an iteration of a model's labels. With `newest`, a stored one serves only if it is the last."""
+        store = self._run.ctx.store
+        model = store.catalog.find(Model, teacher)
+        features = distances or self._mentions("distance")
+        # It is built differently from a student in training, so it shares no compiled code, and has just one pass.
+        labeller = self._labeller(compile=False if self._run.options.compile is False else None)
         with self._timed():
-            features = distances or self._mentions("distance")
-            return labeller.with_model(teacher, own_features=features, snapshot=snapshot, newest=newest).iteration
+            if model and model.features:
+                return labeller.with_stored_head(model, own_features=True, newest=newest).iteration
+            return labeller.with_model(models.load(store, teacher), own_features=features, newest=newest).iteration
 
     def select(self, iteration: Iteration, number: int, progress: float) -> Manifest:
         """Return a manifest for round `number`, when it is `progress` of the way through, from 0 to 1."""
         store = self._run.ctx.store
-        wanted = self._query_options(iteration, (number - 1 + progress) / self._rounds)
+        wanted = self._query_options(iteration, (number - 1 + progress) / self.rounds)
 
         def find_or_make() -> int | None:
             found = current_manifest(store, wanted)
@@ -73,8 +71,13 @@ class Relabeller:
             if not ctx.ranks.alone:  # each rank has batch-norm statistics of its own
                 buffers = ctx.ranks.run_on_rank0(lambda: dict(teacher.network.named_buffers()))
                 teacher.network.load_state_dict(buffers, strict=False)
-            self._decide_on_compiling(teacher, len(segment_ends) * self._rounds)
-            iteration = self.label(teacher, snapshot=history.manifests[0])
+            self._decide_on_compiling(teacher, len(segment_ends) * self.rounds)
+            with self._timed():
+                iteration = (
+                    self._labeller(compile=self._compile)
+                    .with_model(teacher, own_features=self._mentions("distance"), snapshot=history.manifests[0])
+                    .iteration
+                )
             labels = tables.ById(open_labels(ctx.store, iteration))
             truth, predicted = on_val(Images(ctx.store), labels, teacher.classes)
             if len(truth):
@@ -85,6 +88,16 @@ class Relabeller:
             ctx.reporter.note(f"Nothing in iteration {iteration.number} passes, so the last manifest serves again.")
             return last
 
+    def _labeller(self, *, compile: bool | None) -> Labeller:
+        run = self._run
+        return replace(
+            run.ctx.labeller(),
+            reporter=self._reporter,
+            reuse_after=run.record.after_iteration,
+            compile=compile,
+            keep_crops=run.options.keep_crops,
+        )
+
     def _query_options(self, iteration: Iteration, progress: float) -> QueryOptions:
         """Return the options of `query`, when the whole run is `progress` of the way through."""
         options = self._run.options
@@ -93,7 +106,7 @@ class Relabeller:
         if predicate and iteration.previous is None and self._mentions("prev_label|prev_conf|flips"):
             predicate = f"(\n{predicate}\n) IS NOT FALSE"  # there is nothing to agree with yet
         balance = options.balance or "auto"
-        align = options.align or "auto"
+        align = options.align or ("auto" if iteration.top_k > 1 else "none")
         growing_share = round(_FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress, 3)
         return QueryOptions(
             predicate,
@@ -102,7 +115,7 @@ class Relabeller:
             top_share=options.top_share or (growing_share if balance == "auto" else None),
             adaptive=options.adaptive,
             weight=options.weight,
-            in_domain=options.in_domain is not False and bool(Images(store).class_counts()),
+            in_domain=options.in_domain is not False and any(each.distances for each in store.complete_iterations()),
             iteration=iteration.number,
             out=None,
             store=store.path,

@@ -5,7 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from nslabels.errors import require
@@ -21,9 +21,11 @@ from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Manifest, Model, Run
 from nslabels.trainer.config import copy_options, names_in
 from nslabels.trainer.job import Context, TrainJob, prepare
-from nslabels.trainer.model import check_name
+from nslabels.trainer.teacher import TeacherChoice
 from nslabels.trainer.train import Relabel, fit_and_save, score_and_promote
 from nslabels.vision import models
+from nslabels.vision.frozen import HeadJob, train_head
+from nslabels.vision.zero_shot import check_class_names
 
 _ENOUGH_TO_HOLD_OUT = 50  # labelled images a class
 _MIN_HELD_OUT = 10  # images a class
@@ -42,6 +44,10 @@ class RunState:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def first_teacher(self) -> TeacherChoice:
+        return TeacherChoice(**self.record.plan["first teacher"])
 
     def options_for(self, *groups: str) -> TrainOptions:
         """Return the run's options for every model, and those of `groups`, as options of `train`."""
@@ -75,17 +81,28 @@ class RunState:
         relabel: Relabel | None = None,
     ) -> Model:
         """Train, save and score a stage's model. Teachers are promoted, and students unless `baseline` beats them."""
-        ctx = self.ctx
-        saved, _ = fit_and_save(ctx, job, role, segment_ends, relabel)
+        saved, _ = fit_and_save(self.ctx, job, role, segment_ends, relabel)
         self.seconds[role.replace("pretrained", "student")] += saved.seconds
-        eligible = role in ("teacher", "student")
-        model, pair = ctx.on_rank0(lambda: score_and_promote(ctx, saved, baseline, eligible=eligible))
-        self.update(stages=self.record.stages | {stage: {"model": model.name, "gain": pair and pair.difference}})
-        return self.finished(stage) or model
+        return self._finish(stage, role, saved, baseline)
+
+    def fit_head(self, stage: str, role: str, job: HeadJob, baseline: str | None = None) -> Model:
+        """Do a stage that fits a head on frozen features, unless it has ended."""
+        if model := self.finished(stage):
+            return model
+        started = time.monotonic()
+        saved = train_head(self.ctx.labeller(), replace(job, run=self.record.number), role)
+        self.seconds["teacher" if role == "teacher" else "control"] += time.monotonic() - started
+        return self._finish(stage, role, saved, baseline)
 
     def train_on_labels(self, stage: str, role: str, options: TrainOptions, baseline: str | None = None) -> Model:
         """Do a stage that has no pseudo-labels, unless it has ended."""
         return self.finished(stage) or self.train(stage, role, self.prepare(stage, options), baseline)
+
+    def _finish(self, stage: str, role: str, saved: Model, baseline: str | None) -> Model:
+        eligible = role in ("teacher", "student")
+        model, pair = self.ctx.on_rank0(lambda: score_and_promote(self.ctx, saved, baseline, eligible=eligible))
+        self.update(stages=self.record.stages | {stage: {"model": model.name, "gain": pair and pair.difference}})
+        return self.finished(stage) or model
 
     def gain(self, model: Model) -> float | None:
         """Return how far a stage's model is above its baseline on val."""
@@ -101,53 +118,50 @@ def name_claim(run: int) -> str:
     return f"run {run}"
 
 
-def begin(store: Store, options: RunOptions, reporter: Reporter) -> Run:
-    """Return the unfinished run that has these options. If there is none, check all that one needs and record it."""
-    catalog = store.catalog
-    identity = json.loads(json.dumps(options.non_default()))
-    alike = [run for run in catalog.all(Run) if run.options == identity]
-    stopped = alike[-1] if alike and not alike[-1].verdict and not options.restart else None
-    if options.name is not None:
-        check_name(store, options.name, name_claim(stopped.number if stopped else 0))
-    if stopped:
-        reporter.note(f"Resuming run {stopped.number}. To start afresh, pass --restart.")
-        return stopped
-
-    teacher = _given_teacher(store, options)
-    _check(store, options, teacher)
-    read_unread(store, None, reporter)
-    find_near_copies(store, reporter)
-    _ensure_val(store, reporter, may_hold_out=teacher is None)  # a teacher that exists has learnt from every label
-    store.upgrade()
-    run = Run(number=0, options=identity, after_iteration=catalog.next_number(Iteration) - 1, teacher=teacher)
-    return catalog.put(lambda: replace(run, number=catalog.next_number(Run)))
+def find_stopped(store: Store, options: RunOptions) -> Run | None:
+    """Return the unfinished run that has these options, if there is one."""
+    alike = [run for run in store.catalog.all(Run) if run.options == _identity(options)]
+    return alike[-1] if alike and not alike[-1].verdict and not options.restart else None
 
 
-def _given_teacher(store: Store, options: RunOptions) -> str | None:
-    """Return the first teacher, or None if the run is to train one."""
-    if options.teacher:
-        return models.resolve(store, options.teacher).name
-    promoted = store.promoted_model()
-    return promoted.name if promoted and not options.model and not options.init else None
-
-
-def _check(store: Store, options: RunOptions, teacher: str | None) -> None:
+def check_run(store: Store, options: RunOptions, teacher: TeacherChoice) -> None:
+    """Refuse now whatever would make the run fail later."""
     images = Images(store)
     labeled = images.class_counts()
     require(images.has("selectable"), "The store has no pool to learn from. Add one with `nslabels add FOLDER`.")
-    require(
-        teacher or len(labeled) > 1,
-        "A run needs labelled images of two classes or more, or a pretrained --teacher. "
-        "Add them with `nslabels add FOLDER --as labeled`.",
-    )
     require(labeled or not options.two_stage, "--two-stage needs labelled images.")
     require(labeled or not options.finetune_size, "--finetune-size needs labelled images.")
     for name in filter(None, [options.model, *as_tuple(options.student)]):
         models.resolve(store, name)
     check_expressions(store, options.where, options.weight)
-    if teacher:
-        hint = "Name another --teacher, or train a new one with --model."
-        images.require_classes(models.load(store, teacher).classes, f"The teacher {teacher}", hint)
+    if teacher.stored:
+        hint = "Name another --teacher, or leave it out to make a new one."
+        images.require_classes(models.load(store, teacher.stored).classes, f"The teacher {teacher.stored}", hint)
+    if teacher.prompts and not options.dry_run:
+        check_class_names(store, teacher.backbones[0], teacher.prompts, Reporter(options.progress))
+
+
+def begin(store: Store, options: RunOptions, teacher: TeacherChoice, reporter: Reporter) -> Run:
+    """Record a new run."""
+    catalog = store.catalog
+    read_unread(store, None, reporter)
+    find_near_copies(store, reporter)
+    _ensure_val(store, reporter, may_hold_out=not teacher.stored)  # a teacher that exists has learnt from every label
+    store.upgrade()
+    run = Run(
+        number=0,
+        options=_identity(options),
+        after_iteration=catalog.next_number(Iteration) - 1,
+        teacher=teacher.stored,
+        plan={"first teacher": asdict(teacher)},
+    )
+    return catalog.put(lambda: replace(run, number=catalog.next_number(Run)))
+
+
+def _identity(options: RunOptions) -> dict[str, Any]:
+    """Return what the user gave, as the record keeps it."""
+    stored: dict[str, Any] = json.loads(json.dumps(options.non_default(), default=str))
+    return stored
 
 
 def _ensure_val(store: Store, reporter: Reporter, *, may_hold_out: bool) -> None:
@@ -156,10 +170,10 @@ def _ensure_val(store: Store, reporter: Reporter, *, may_hold_out: bool) -> None
     labeled = images.class_counts()
     if images.has("split = 'val'"):
         return
-    if not may_hold_out or labeled.total() < _ENOUGH_TO_HOLD_OUT * len(labeled):
+    if not may_hold_out or not labeled or labeled.total() < _ENOUGH_TO_HOLD_OUT * len(labeled):
         reporter.note(
-            "There are no val images, so nothing is checked during this run: a student that is worse would still "
-            "become the next teacher. Add some with `nslabels add FOLDER --as val`."
+            "There are no val images, so nothing is checked during this run, and it picks its best model by what "
+            "usually wins. Add some with `nslabels add FOLDER --as val`."
         )
         return
     fraction = max(0.1, _MIN_HELD_OUT * len(labeled) / labeled.total())

@@ -11,20 +11,25 @@ import torch
 from nslabels import fs
 from nslabels.errors import NslabelsError
 from nslabels.options.training import TrainOptions
+from nslabels.selection.leaks import require_trainable
 from nslabels.signals import DeferredSignals
 from nslabels.sources.near_copies import find_near_copies
 from nslabels.stats import Comparison, compare
-from nslabels.store import failures, lineage, manifests, model_files
+from nslabels.store import failures, lineage, manifests, model_files, tables
 from nslabels.store.failures import Failure
+from nslabels.store.images import Images
 from nslabels.store.records import Manifest, Metrics, Model
+from nslabels.trainer.calibrate import calibrate
 from nslabels.trainer.checkpoint import History, MetricsLogger
 from nslabels.trainer.data import TrainLoader
 from nslabels.trainer.job import Context, TrainJob, announce, open_context, prepare
 from nslabels.trainer.loop import Trainer
 from nslabels.trainer.model import check_name, imprint_head
 from nslabels.vision import models
+from nslabels.vision.backbone import load_backbone
 from nslabels.vision.device import seeded
 from nslabels.vision.distributed import SINGLE_RANK
+from nslabels.vision.frozen import HeadJob, embedded_backbones, new_record, train_head
 from nslabels.vision.hardware import is_out_of_memory
 from nslabels.vision.models import Classifier
 from nslabels.vision.scoring import evaluate_models
@@ -45,7 +50,7 @@ class Trained:
     recipe: dict[str, object]  # every setting, named as `train` takes it
     device: str
     ranks: int
-    loss: float
+    loss: float | None  # None for a head on frozen features, which takes no steps
     val_accuracy: float | None
     promoted: bool  # whether it is now the default model
     seconds: float  # of the step loop
@@ -80,34 +85,56 @@ def train(options: TrainOptions) -> Trained:
         if (path := options.manifest) is not None:  # it may be on rank 0's machine alone
             manifest = ctx.ranks.run_on_rank0(lambda: manifests.identify(store, path))
             command["manifest"] = ctx.ranks.run_on_rank0(lambda: fs.resolve(path))
-        job = prepare(ctx, options, manifest, command)
-        if options.name is not None:
+        source = store.iteration(manifest.iteration) if manifest else None
+        teacher = source and (lineage.teacher_of(store, source) or store.promoted_model())
+        role = "student" if manifest else "teacher"
+
+        if options.frozen:
+            model = _fit_head(ctx, options, manifest, role)
+            counts = model.recipe["labeled_images"], model.recipe["pool_images"]
+            waited = 0.0
+        else:
+            job = prepare(ctx, options, manifest, command)
             check_name(store, options.name, job.key)
-        teacher = job.source and (lineage.teacher_of(store, job.source) or store.promoted_model())
-        model, waited = fit_and_save(ctx, job, "student" if manifest else "teacher")
+            model, waited = fit_and_save(ctx, job, role)
+            counts = job.stats.labeled, job.stats.pseudo_labeled
         baseline = teacher.name if teacher and teacher.name != model.name else None
         model, _ = ctx.on_rank0(lambda: score_and_promote(ctx, model, baseline, eligible=True))
         ctx.on_rank0(lambda: model_files.release(store, model.name))
-    points = store.catalog.get(Metrics, model.job + model.digest).points
+
+    curves = store.catalog.find(Metrics, model.job + model.digest)
     return Trained(
         name=model.name,
         path=store.model_folder(model.name),
         architecture=model.architecture,
         init=model.origin if model.pretrained else "scratch",
-        teacher=job.source.teacher if job.source else None,
+        teacher=source.teacher if source else None,
         manifest=manifest.number if manifest else None,
-        labeled=job.stats.labeled,
-        pseudo_labeled=job.stats.pseudo_labeled,
+        labeled=counts[0],
+        pseudo_labeled=counts[1],
         recipe=model.recipe,
         device=str(ctx.device),
         ranks=ctx.ranks.size,
-        loss=[value for _, metric, value in points if metric == "loss"][-1],
+        loss=[value for _, metric, value in curves.points if metric == "loss"][-1] if curves else None,
         val_accuracy=model.val_accuracy,
         promoted=model.promoted,
         seconds=model.seconds,
         waited=waited,
         notes=ctx.reporter.notes,
     )
+
+
+def _fit_head(ctx: Context, options: TrainOptions, manifest: Manifest | None, role: str) -> Model:
+    """Fit a head on `--model`'s features, or else on those that the store has, or else on the default backbone's."""
+    store = ctx.store
+    if manifest:
+        ids = tables.ids(manifests.open_manifest(store, manifest))
+        ctx.on_rank0(lambda: require_trainable(store, manifest, ids, ctx.reporter))
+    embedded = [] if options.model or options.img_size else embedded_backbones(store)
+    backbones = embedded or [load_backbone(store, options.model, ctx.device, options.img_size)]
+    job = HeadJob(backbones=backbones, manifest=manifest)
+    check_name(store, options.name, job.key(Images(store)))
+    return train_head(ctx.labeller(), job, role, options.name)
 
 
 def fit_and_save(
@@ -240,21 +267,11 @@ def _save(ctx: Context, state: Fit, role: str) -> Model:
         failures.update(store, state.failed)
         ctx.reporter.note(failures.describe(state.failed))
     classifier = state.classifier()
-    record = Model(
-        name="",
-        architecture=job.spec.config["architecture"],
-        origin=job.spec.name,
-        pretrained=job.spec.pretrained,
-        parent=job.spec.record.name if job.spec.record and job.spec.pretrained else None,
-        classes=store.keep_classes(classifier.classes),
-        parameters=models.count_parameters(classifier.network),
-        digest=classifier.digest,
-        files={},
+    calibrated = calibrate(ctx, job, classifier) if job.config.calibrate else None
+    record = replace(
+        new_record(store, classifier, job.spec.name, job.images.version, pretrained=job.spec.pretrained),
         manifests=history.manifests,
-        images_version=job.images.version,
-        recipe=job.config.recipe(),
-        promoted=False,
-        val_accuracy=None,
+        recipe=job.config.recipe() | {"calibrated_on": calibrated},
         seconds=history.seconds,
         run=ctx.run,
         job=job.key,
@@ -271,7 +288,7 @@ def score_and_promote(
     found = evaluate_models(ctx.store, names, "val", ctx.device, ctx.precision, ctx.reporter)
     accuracy = found.scores[0].accuracy if found else None
     pair = compare(baseline, found.correct[1], model.name, found.correct[0]) if found and baseline else None
-    worse = pair is not None and (pair.difference < 0 if ctx.run else pair.verdict == "worse")
+    worse = pair is not None and pair.verdict == "worse"
     if ctx.run and accuracy is not None:
         ctx.reporter.note(f"{model.name} has {accuracy:.1%} on val.")
     if pair and worse:
@@ -279,7 +296,7 @@ def score_and_promote(
             f"{model.name} is worse than {baseline} on val, by {-100 * pair.difference:.1f} points, so it does not "
             f"become the next teacher. To use it all the same, pass --teacher {model.name}."
         )
-    elif pair and pair.difference < 0:
+    elif pair and pair.difference < 0 and not ctx.run:
         ctx.reporter.note(
             f"{model.name} is {-100 * pair.difference:.1f} points below {baseline} on val, which may be chance. "
             f"To keep that one, pass --teacher {baseline} to `infer`."

@@ -23,6 +23,8 @@ def show(command: str, result: Any, *, as_json: bool, store: Location | None) ->
         lines = [shell_line(["nslabels", *words, *store_flag]) for words in following]
         if lines:
             print(f"Next: {lines[0]}" if len(lines) == 1 else "\n  ".join(["Next:", *lines]))
+        if last_line := getattr(_module(command), f"last_line_of_{command}", None):
+            print(last_line(result))
 
 
 def own_printer(command: str) -> Any:

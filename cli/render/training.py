@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 
 from nslabels.cli.output import Commands, short_path
 from nslabels.cli.render.evaluation import print_scores
+from nslabels.errors import counted
 
 if TYPE_CHECKING:
     from nslabels.inspection.config import Config
     from nslabels.trainer.demo import Demo
+    from nslabels.trainer.plan import Plan
     from nslabels.trainer.run import Outcome
     from nslabels.trainer.train import Trained
+    from nslabels.trainer.verdict import Size
 
 
 def demo(result: Demo) -> Commands:
@@ -35,13 +38,15 @@ def demo(result: Demo) -> Commands:
     ]
 
 
-def run(result: Outcome) -> Commands:
-    where = f", in {short_path(result.path)}" if result.path else ""
-    print(
-        f"Run {result.run} wrote {len(result.iterations):,} iterations in {result.seconds['total']:,.0f} s. "
-        f"It ends with {result.best}{where}."
-    )
+def run(result: Outcome | Plan) -> Commands:
+    from nslabels.trainer.plan import Plan
+
+    if isinstance(result, Plan):
+        print(result.describe())
+        return []
     _verdict(result)
+    iterations = counted(len(result.iterations), "iteration")
+    print(f"Run {result.run} took {result.seconds['total']:,.0f} s, and wrote {iterations}.")
     following = [["report"], ["drift"]]
     if result.verdict in ("not proven", "not checked") and result.split != "test":
         check = ["eval", result.control or result.teacher, result.student, "--split", "test"]
@@ -49,13 +54,25 @@ def run(result: Outcome) -> Commands:
     return following
 
 
+def last_line_of_run(result: Outcome | Plan) -> str:
+    """Say which model the run ends with, how large it is, and how accurate."""
+    from nslabels.trainer.plan import Plan
+
+    if isinstance(result, Plan):
+        return "That was a dry run, so nothing was written."
+    accuracy = "its accuracy was not checked" if result.accuracy is None else f"{result.accuracy:.1%} on {result.split}"
+    size = _size(result.sizes[result.best])
+    return f"The model is {result.best}, the {result.best_is}, in {short_path(result.path)}: {size}; {accuracy}."
+
+
 def train(result: Trained) -> Commands:
-    lessons = f"{result.labeled:,} labelled" + (
-        f" and {result.pseudo_labeled:,} pseudo-labelled" if result.teacher else ""
-    )
+    images = f"{result.labeled:,} labelled"
+    if result.pseudo_labeled:
+        images += f" and {result.pseudo_labeled:,} pseudo-labelled"
+    waiting = f" ({result.waited / result.seconds:.0%} of it waiting for data)" if result.waited else ""
     print(
-        f"Saved {result.name} in {short_path(result.path)}: {result.architecture}, trained on {lessons} images in "
-        f"{result.seconds:,.0f} s ({result.waited / max(result.seconds, 1e-9):.0%} of it waiting for data)."
+        f"Saved {result.name} in {short_path(result.path)}: {result.architecture}, trained on {images} images in "
+        f"{result.seconds:,.0f} s{waiting}."
     )
     if result.val_accuracy is None:
         print("It was not checked: the store has no val images of its classes.")
@@ -70,19 +87,35 @@ def train(result: Trained) -> Commands:
 def _verdict(result: Outcome) -> None:
     if result.models:
         print_scores(result)
-    rivals = "its teacher and the control" if result.control else "its teacher"
-    caveat = "" if result.control else " With no control, longer training may account for a gain."
-    ahead = {pair.baseline: -pair.difference for pair in result.comparisons if pair.verdict == "worse"}
-    winner = max(ahead, key=ahead.__getitem__, default="")
-    width = max((pair.difference - pair.interval[0] for pair in result.comparisons), default=0)
-    meaning = {
-        "better": f"{result.student} beats {rivals}.{caveat}",
-        "worse": f"{result.student} is beaten by {' and '.join(ahead)}. Use {winner} instead.",
-        "not proven": f"These images do not show that {result.student} beats {rivals}. "
-        f"With {result.images:,} of them, a gain under about {100 * width:.1f} points can't show.",
-        "not checked": "The store has no val or test images, so nothing was checked.",
-    }
-    print(f"Verdict: {result.verdict}. {meaning[result.verdict]}")
+    # A named student is judged against its control alone, and is shown beside its teacher's size.
+    distilled = len(result.sizes) > 1
+    if distilled:
+        print(f"The teacher {result.teacher} has {_size(result.sizes[result.teacher])}.")
+    pairs = [pair for pair in result.comparisons if not distilled or pair.baseline != result.teacher]
+    rivals = " and ".join("the control" if pair.baseline == result.control else "its teacher" for pair in pairs)
+    if result.verdict == "not checked":
+        meaning = "The store has no val or test images, so nothing was checked."
+    elif not pairs:
+        meaning = f"There is no control to compare {result.student} with."
+    elif result.verdict == "better":
+        caveat = "" if result.control else " With no control, longer training may account for a gain."
+        meaning = f"{result.student} beats {rivals}.{caveat}"
+    elif result.verdict == "worse":
+        meaning = (
+            f"{result.student} is beaten by {' and '.join(pair.baseline for pair in pairs if pair.verdict == 'worse')}."
+        )
+    else:
+        width = max(pair.difference - pair.interval[0] for pair in pairs)
+        meaning = (
+            f"These images do not show that {result.student} beats {rivals}. "
+            f"With {result.images:,} of them, a gain under about {100 * width:.1f} points can't show."
+        )
+    print(f"Verdict: {result.verdict}. {meaning}")
+
+
+def _size(size: Size) -> str:
+    speed = f"{size.milliseconds:,.0f} ms an image on this CPU"
+    return f"{size.parameters / 1e6:.1f}M parameters, {size.megabytes:,.0f} MB, {speed}"
 
 
 def config(result: Config) -> Commands:

@@ -19,20 +19,22 @@ class Config:
 
 
 def config(options: ConfigOptions) -> Config:
-    """Return the config of a run or a model. A model that a run relabelled the pool for is repeated by that run."""
+    """Return the config of a run or a model. A run's student or head is repeated by that run."""
     store = Store.open(options.store)
     if options.run is not None:
         return _of_run(store, store.catalog.get(Run, options.run))
     model = store.catalog.get(Model, options.model) if options.model else store.promoted_model()
     if model is None:
         raise NslabelsError("The store has no model yet. Train one with `nslabels run` or `nslabels train`.")
-    if model.run and model.manifests:
+    if model.run and (model.manifests or model.features):
         return _of_run(store, store.catalog.get(Run, model.run))
     return _of_model(store, model)
 
 
 def _of_model(store: Store, model: Model) -> Config:
     values: dict[str, object] = {"model": model.origin}
+    if len(model.recipe.get("backbones", ())) > 1:  # which is what `train --frozen` does by default
+        return _config("train", f"model {model.name}", {"frozen": True})
     if not model.pretrained:
         values["init"] = "scratch"
     if model.manifests:
@@ -46,10 +48,12 @@ def _of_run(store: Store, run: Run) -> Config:
     """Name the first teacher outright, since by default a second run would continue from the first one's student."""
     defaults = {each.name: each.default for each in declarations(RunOptions)}
     values = {name: value for name, value in run.options.items() if value != defaults[name] and name != "name"}
-    if "teacher" in run.stages:
-        values.setdefault("model", store.catalog.get(Model, run.stages["teacher"]["model"]).origin)
-    elif run.teacher:
-        values["teacher"] = run.teacher
+    if "teacher" not in run.stages:
+        values["teacher"] = run.teacher or str(run.plan["first teacher"]["imported"])
+    elif (made := store.catalog.get(Model, run.stages["teacher"]["model"])).features:
+        values["frozen"] = True
+    else:
+        values = run.plan.get("first teacher", {}).get("fine_tune", {}) | {"model": made.origin} | values
     return _config("run", f"run {run.number}", values)
 
 

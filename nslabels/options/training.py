@@ -6,10 +6,10 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from nslabels.errors import NslabelsError, first_line, require
-from nslabels.options.base import Location, Option, Options, as_tuple, declarations
+from nslabels.options.base import Location, Option, Options, as_tuple, declarations, require_unset
 from nslabels.options.selection import MAX_SAMPLES, RULES, Prior, RuleOptions
 from nslabels.options.shared import Device, JobOptions, KeepCrops
 
@@ -48,6 +48,14 @@ class TrainingOptions(JobOptions):
         ),
     ] = None
     init: Annotated[str | None, Option("scratch, pretrained, or a trained model to continue from.", START)] = None
+    frozen: Annotated[
+        bool | None,
+        Option(
+            "Fit a linear head on the model's frozen features, instead of training the network. Default: no for "
+            "`train`, and yes for `run` unless --model or --init is given.",
+            START,
+        ),
+    ] = None
 
     steps: Annotated[
         int | None, Option("The length of training. Default: by the number of distinct images.", SCHEDULE, min=1)
@@ -56,8 +64,15 @@ class TrainingOptions(JobOptions):
         float | None, Option("AdamW's peak learning rate. Default: by the starting weights.", SCHEDULE, above=0)
     ] = None
     freeze: Annotated[
-        float, Option("The share of the layers, from the input on, that stay fixed.", SCHEDULE, min=0, max=0.99)
-    ] = 0.0
+        float | None,
+        Option(
+            "The share of the layers, from the input on, that stay fixed. Default: 0, or 0.5 when a head on frozen "
+            "features is fine-tuned on a CPU.",
+            SCHEDULE,
+            min=0,
+            max=0.99,
+        ),
+    ] = None
 
     img_size: Annotated[
         int | None,
@@ -83,6 +98,19 @@ class TrainingOptions(JobOptions):
             max=1,
         ),
     ] = None
+    layer_decay: Annotated[
+        float | None,
+        Option(
+            "Each block's learning rate is this times that of the block after it. Default: 0.75 for a pretrained "
+            "network with no batch norm, else 1.",
+            LEARNING,
+            above=0,
+            max=1,
+        ),
+    ] = None
+    calibrate: Annotated[
+        bool, Option("Fit a temperature before saving, so that confidences match accuracy.", LEARNING)
+    ] = True
     smoothing: Annotated[float, Option("Label smoothing, for true and hard labels.", LEARNING, min=0, max=1)] = (
         SMOOTHING
     )
@@ -178,7 +206,11 @@ class TrainOptions(TrainingOptions):
     saved, but does not become the default model.
     """
 
-    examples = ("nslabels train --model resnet18.a1_in1k", "nslabels train manifest.lance --ratio 7")
+    examples = (
+        "nslabels train --frozen",
+        "nslabels train --model resnet18.a1_in1k",
+        "nslabels train manifest.lance --ratio 7",
+    )
 
     manifest: Annotated[
         Location | None, Option("What `query` wrote. Without one, the model learns from the labelled images alone.")
@@ -198,6 +230,14 @@ class TrainOptions(TrainingOptions):
     def from_given(cls, given: dict[str, object]) -> Self:
         options = super().from_given(given)
         require(options.manifest is not None or not options.pseudo_only, "--pseudo-only needs a manifest.")
+        if options.frozen:
+            trained = {SCHEDULE, LEARNING, NOISE, PSEUDO_LABELS}
+            unused = [
+                each.name
+                for each in declarations(cls)
+                if each.option.group in trained and each.name not in ("img_size", "seed")
+            ]
+            require_unset(options, [*unused, "init"], "with --frozen, which takes no training steps")
         return options
 
 
@@ -208,7 +248,12 @@ class RunOptions(TrainingOptions, RuleOptions):
     What you leave out is picked from the data and the device. Run it again to carry on after an interruption.
     """
 
-    examples = ("nslabels run --minutes 10 --name best", "nslabels run --paper --rounds 2")
+    examples = (
+        "nslabels run --name best",
+        "nslabels run --classes glass,paper,metal --dry-run",
+        "nslabels run --student resnet18.a1_in1k",
+        "nslabels run --paper --rounds 2",
+    )
     group_titles = {  # noqa: RUF012 (the base class declares it a ClassVar)
         START: "The first teacher",
         SCHEDULE: "Schedule (for the students and their control)",
@@ -222,8 +267,22 @@ class RunOptions(TrainingOptions, RuleOptions):
     )
     teacher: Annotated[
         str | None,
-        Option("A trained first teacher. Default: the newest promoted model. If there is none, one is trained.", START),
+        Option(
+            "A trained model, or the number of an imported iteration. Default: the newest promoted model or import, "
+            "unless the labels have changed since. Otherwise a new teacher is made.",
+            START,
+        ),
     ] = None
+    classes: Annotated[
+        Location | Any | None,
+        Option(
+            "Class names for an image-text model to start from, so that no labelled image is needed: a,b,c or a file "
+            "with `name` or `name: description` on each line.",
+            START,
+            metavar="NAMES",
+        ),
+    ] = None
+    dry_run: Annotated[bool, Option("Print the plan and about how long it takes, and stop.", incidental=True)] = False
     rounds: Annotated[
         int | None,
         Option(
@@ -238,7 +297,10 @@ class RunOptions(TrainingOptions, RuleOptions):
     ] = None
     student: Annotated[
         str | Sequence[str] | None,
-        Option("A student's architecture. Repeat it for each round. Default: its teacher's.", ROUNDS),
+        Option(
+            "A network to distil into, which is then the result. Repeat it for each round. Default: as the teacher.",
+            ROUNDS,
+        ),
     ] = ()
     warm: Annotated[
         bool | None,
@@ -289,8 +351,12 @@ class RunOptions(TrainingOptions, RuleOptions):
     def check(self) -> None:
         require(not (self.minutes and self.steps), "Give a budget in --minutes or in --steps, not both.")
         require(
-            not (self.teacher and (self.model or self.init)),
-            "--model and --init are for a new teacher: leave out --teacher.",
+            not (self.teacher and (self.model or self.init or self.frozen or self.classes is not None)),
+            "--model, --init, --frozen and --classes are for a new teacher: leave out --teacher.",
+        )
+        require(
+            not ((self.frozen or self.classes is not None) and (self.init or self.frozen is False)),
+            "A teacher from --frozen or --classes is a head on frozen features: leave out --init and --no-frozen.",
         )
         require(not (self.warm and self.student), "A --student of its own architecture can't be --warm.")
         for flag, count in (("--student", len(as_tuple(self.student))), ("--ratio", len(as_tuple(self.ratio)))):

@@ -9,6 +9,7 @@ from nslabels.store import Store
 from nslabels.store.images import Images
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Iteration, Manifest, Model
+from nslabels.store.tables import Ids
 
 
 def stored_model(store: Store, digest: str) -> Model | None:
@@ -57,6 +58,18 @@ def first_iteration(store: Store, iteration: Iteration) -> Iteration:
     return [behind_snapshots(store, iteration), *teaching(store, teacher_of(store, iteration))][-1]
 
 
+def first_teacher(store: Store, model: Model) -> Model:
+    """Return the oldest stored model in the line of teachers and starting weights that led to `model`."""
+    teachers = [stored_model(store, iteration.teacher_digest) for iteration in teaching(store, model)]
+    return parents(store, next(filter(None, reversed(teachers)), model))[-1]
+
+
+def head_pool(images: Images, size: int) -> Ids:
+    """Return the random sample of the pool that a head on frozen features learns from. It is not stored but redrawn."""
+    ids = images.ids("selectable AND human_label IS NULL")
+    return ids[np.random.default_rng(0).choice(len(ids), min(size, len(ids)), replace=False)]
+
+
 def ancestry(store: Store, models: list[Model]) -> list[Model]:
     """`models`, their teachers and the models that they started from, and so on back."""
     found: dict[str, Model] = {}
@@ -96,4 +109,9 @@ def learnt_from(images: Images, models: list[Model]) -> Learnt:
     for manifest in manifests:
         for batch in open_manifest(store, manifest).to_batches(columns=["id"]):
             selected[batch["id"].to_numpy()] = True
-    return Learnt(labeled, selected, {manifest.images_version for manifest in manifests})
+    versions = {manifest.images_version for manifest in manifests}
+    for head in family:
+        if size := head.recipe.get("pool_sample"):
+            selected[head_pool(Images(store, head.images_version), size)] = True
+            versions.add(head.images_version)
+    return Learnt(labeled, selected, versions)

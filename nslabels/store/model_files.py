@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -77,6 +78,18 @@ def unreported(store: Store, job: str) -> Model | None:
 def release(store: Store, name: str) -> None:
     if (claim := store.catalog.find(Claim, name)) and claim.job:
         store.catalog.put(lambda: Claim(name=name, job="", token=""))
+
+
+def make_default(store: Store, model: Model) -> Model:
+    """Make a model the one that commands use by default, which is the newest that is promoted."""
+    catalog = store.catalog
+    stored = catalog.all(Model)
+    for later in stored[[each.name for each in stored].index(model.name) + 1 :]:
+        if later.promoted:
+            catalog.put(partial(replace, later, promoted=False))
+    if not catalog.get(Model, model.name).promoted:
+        catalog.put(lambda: replace(catalog.get(Model, model.name), promoted=True))
+    return catalog.get(Model, model.name)
 
 
 def _names(name: str | None, role: str) -> Iterator[str]:

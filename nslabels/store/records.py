@@ -13,6 +13,11 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def key_of(value: object) -> str:
+    """Return a short hash of anything that JSON can spell."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     created: str = field(default_factory=now)
@@ -186,7 +191,7 @@ class Run(Numbered):
     options: dict[str, Any]
     after_iteration: int  # the store's last when it began
     teacher: str | None = None
-    plan: dict[str, Any] = field(default_factory=dict)  # what a budget in minutes has been turned into
+    plan: dict[str, Any] = field(default_factory=dict)  # its first teacher, and what a budget in minutes came to
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # each finished one's model, and its gain on val
     student: str | None = None  # this and the rest are set once it has ended
     control: str | None = None

@@ -1,19 +1,14 @@
-"""Labelling the pool from class names alone, by a zero-shot head on an open_clip model's cached features."""
-
-from collections.abc import Mapping
+"""Labelling the pool from class names alone, by a head on an open_clip model's cached features."""
 
 from nslabels.errors import listing, require
 from nslabels.progress import Reporter
-from nslabels.store import Store
-from nslabels.store.features import FINAL
+from nslabels.store import Store, model_files
+from nslabels.store.images import Images
+from nslabels.store.records import Model
 from nslabels.vision.backbone import load_backbone
-from nslabels.vision.label_sources import LinearHead, Teacher
+from nslabels.vision.frozen import HeadJob, Prompts, train_head
 from nslabels.vision.labelling import Labelled, Labeller
 from nslabels.vision.text import names_have_meaning, zero_shot_head
-
-Prompts = Mapping[str, str | None]  # each class, in order, with its description if it has one
-
-_SAMPLE = 2000  # images whose features set the head's temperature
 
 
 def check_class_names(store: Store, model: str, prompts: Prompts, reporter: Reporter) -> None:
@@ -28,14 +23,11 @@ def check_class_names(store: Store, model: str, prompts: Prompts, reporter: Repo
 
 
 def label_by_names(labeller: Labeller, model: str, prompts: Prompts, *, distances: bool = False) -> Labelled:
-    """Write the zero-shot labels of the open_clip `model` as an iteration."""
+    """Store a head that starts from the open_clip `model`'s zero-shot labels, and write its labels as an iteration."""
     store = labeller.store
-    backbone = load_backbone(store, model, labeller.device)
-    table = labeller.features(backbone)
-    sample = table.take(table.ids[:: table.count // _SAMPLE + 1], FINAL)
-    weight, bias = labeller.ranks.run_on_rank0(lambda: zero_shot_head(store, model, prompts, sample))
-    classifier = backbone.with_head(FINAL, weight, bias, list(prompts))
-    probabilities = LinearHead.of(classifier).on(table)
-    return labeller.with_function(
-        Teacher.of(classifier), probabilities, [table], distances=table if distances else None
-    )
+    job = HeadJob(backbones=[load_backbone(store, model, labeller.device)], prompts=prompts)
+    key = labeller.ranks.run_on_rank0(lambda: job.key(Images(store)))
+    head = next((each for each in store.catalog.all(Model) if each.job == key), None)
+    head = head or train_head(labeller, job, "teacher")
+    labeller.ranks.run_on_rank0(lambda: model_files.release(store, model_files.make_default(store, head).name))
+    return labeller.with_stored_head(head, own_features=distances)

@@ -1,0 +1,155 @@
+"""What a run is going to do and about how long that takes, worked out before any model is loaded."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from nslabels.errors import NslabelsError
+from nslabels.heads.fit import pool_sample
+from nslabels.notebook import NotebookDisplay
+from nslabels.options.base import as_tuple
+from nslabels.options.training import RunOptions
+from nslabels.store.images import TO_LABEL, Images
+from nslabels.store.records import Model
+from nslabels.threads import cores
+from nslabels.trainer import config
+from nslabels.trainer.config import DataStats
+from nslabels.trainer.job import Context
+from nslabels.trainer.teacher import TeacherChoice
+from nslabels.vision import models
+from nslabels.vision.backbone import planned_input
+from nslabels.vision.device import DTYPES
+
+# What embedding may cost by default. It is in FLOPs and not seconds, so that a run is repeatable. For each core of a
+# CPU it is about 10 minutes in half precision and 15 in fp32, and for a GPU about 10 on a recent one.
+_EMBEDDING_FLOPS = {"fp32": 0.7e14, "half": 1.8e14, "gpu": 2e16}
+_EMBEDDING_SHARE = 0.6  # of `--minutes`
+_EFFICIENCY = 0.5  # of a network's passes, against one large matrix product
+_SMALL_STUDENT = "resnet18.a1_in1k"
+_MAX_SIDE_FOR_SMALL_STUDENT = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(NotebookDisplay):
+    """The result of `run` with `dry_run`."""
+
+    steps: pa.Table  # step, seconds
+    seconds: float
+    notes: list[str]
+
+    def describe(self) -> str:
+        rows = self.steps.to_pylist()
+        lines = [f"  {number}. {row['step']} ({_duration(row['seconds'])})" for number, row in enumerate(rows, 1)]
+        return "\n".join([f"The plan, which should take {_duration(self.seconds)}:", *lines])
+
+
+def within_budget(ctx: Context, options: RunOptions, backbones: list[str]) -> list[str]:
+    """Return the first of `backbones`, and as many of the others, in order, as there is time to embed with."""
+    kind = "gpu" if ctx.device.type != "cpu" else "fp32" if ctx.precision == "fp32" else "half"
+    left = _EMBEDDING_FLOPS[kind] * (cores() if ctx.device.type == "cpu" else ctx.ranks.size)
+    if options.minutes:
+        left = _EMBEDDING_SHARE * 60 * options.minutes * _flops_per_second(ctx)
+    kept: list[str] = []
+    for name in backbones:
+        with suppress(NslabelsError):  # its configuration can't be downloaded
+            if (cost := _embedding_flops(ctx, name)) <= left or not kept:
+                kept.append(name)
+                left -= cost
+    return kept or backbones[:1]
+
+
+def default_students(teacher: Model, stats: DataStats) -> list[str]:
+    """Return the students of a head on frozen features, smallest first. The last is the teacher itself, fine-tuned.
+
+    If an early layer suited the images best, they are unlike the backbone's own, and a small network that trains on
+    them in full can do better. On small images that costs little.
+    """
+    suits_small = stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and teacher.layer.startswith("block")
+    return [_SMALL_STUDENT, teacher.name] if suits_small else [teacher.name]
+
+
+def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: DataStats) -> Plan:
+    """List the run's steps, each with its FLOPs turned into seconds by a quick measurement of the device."""
+    to_label = Images(ctx.store).table.count_rows(TO_LABEL)
+    steps: list[tuple[str, float]] = []
+    network = teacher.stored or config.default_model(stats, ctx.device)
+    if teacher.backbones:
+        network, *others = within_budget(ctx, options, list(teacher.backbones))
+        steps.append(
+            (f"Fit a head on the frozen features of {network}, and label the pool", _embedding_flops(ctx, network))
+        )
+        for name in others:
+            steps.append((f"Try {name} on the labels and, if it helps, fit a better head", _embedding_flops(ctx, name)))
+            network = name
+    elif teacher.fine_tune is not None:
+        network = str(teacher.fine_tune.get("model") or network)
+        flops, samples = _training(ctx, options, network, replace(stats, pseudo_labeled=0), frozen=False)
+        steps.append((f"Train a teacher from {network}, and label the pool", flops * (3 * samples + to_label)))
+    elif teacher.stored:
+        steps.append((f"Label the pool with {network}", planned_input(ctx.store, network, ctx.device)[1] * to_label))
+    else:
+        steps.append((f"Start from the imported labels of iteration {teacher.imported}", 0))
+
+    stored = ctx.store.catalog.find(Model, network)
+    frozen = bool(teacher.backbones or (stored and stored.features)) and not options.student
+    students = list(as_tuple(options.student)) or [network] * (options.rounds or (3 if options.paper else 1))
+    if frozen and stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and not options.rounds:
+        students.insert(0, _SMALL_STUDENT)
+    for name in students:
+        flops, samples = _training(ctx, options, name, stats, frozen=frozen and name == network)
+        samples = options.steps * (options.batch_size or 64) if options.steps else samples
+        # A backward pass costs two forward ones, and relabelling about one more.
+        steps.append((f"Train a noised student from {name if name != network else 'the teacher'}", 4 * flops * samples))
+    if options.control and stats.labeled:
+        steps.append(("Train a control on the labelled images alone", 0.75 * steps[-1][1]))
+
+    seconds = np.array([flops for _, flops in steps]) / _flops_per_second(ctx) + 5  # each loads and saves a model
+    if options.minutes:
+        seconds *= 60 * options.minutes / seconds.sum()
+    table = pa.table({"step": [text for text, _ in steps], "seconds": seconds.round()})
+    return Plan(steps=table, seconds=float(seconds.sum().round()), notes=ctx.reporter.notes)
+
+
+def _embedding_flops(ctx: Context, backbone: str) -> float:
+    """Return the cost of a pass over all the images, since that is needed if the backbone comes to carry the head."""
+    images = Images(ctx.store)
+    count = images.table.count_rows("split IN ('labeled', 'val', 'test', 'unlabeled')")
+    return float(planned_input(ctx.store, backbone, ctx.device)[1] * count)
+
+
+def _training(ctx: Context, options: RunOptions, name: str, stats: DataStats, *, frozen: bool) -> tuple[int, float]:
+    """Return the FLOPs of one image's forward pass, and how many samples a training has by default."""
+    spec = models.resolve(ctx.store, name)
+    size = options.img_size or config.default_img_size(ctx.store, spec, None, stats, ctx.device)
+    flops = planned_input(ctx.store, name, ctx.device, size)[1]
+    kind = config.Start(pretrained=spec.pretrained, relabelled=stats.pseudo_labeled > 0, continues_head=frozen)
+    return flops, config.default_samples(stats, flops, ctx.device, kind)
+
+
+def measure_data(ctx: Context) -> DataStats:
+    """Measure the labelled images and the pool."""
+    images = Images(ctx.store)
+    stats = DataStats.measure(images, images.labeled()["id"].to_numpy(), pool_sample(images, 0))
+    return replace(stats, pseudo_labeled=images.table.count_rows("selectable"))
+
+
+def _flops_per_second(ctx: Context) -> float:
+    """Estimate a network's speed on all the ranks, from the fastest of a few matrix products."""
+    side = 768 if ctx.device.type == "cpu" else 4096
+    matrix = torch.ones(side, side, dtype=DTYPES[ctx.precision], device=ctx.device)
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return _EFFICIENCY * 2 * side**3 / min(times) * ctx.ranks.size
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"about {max(5, 5 * round(seconds / 5))} seconds"
+    return f"about {seconds / 60:.0f} minutes" if seconds < 5400 else f"about {seconds / 3600:.1f} hours"

@@ -1,0 +1,102 @@
+"""A run's students: how many there are, where each one starts, and which of them is judged."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from nslabels.errors import NslabelsError
+from nslabels.options.base import as_tuple
+from nslabels.options.training import PSEUDO_LABELS, SCHEDULE, TrainOptions
+from nslabels.store import lineage
+from nslabels.store.records import Model
+from nslabels.trainer.budget import FINE_TUNE_SHARE
+from nslabels.trainer.config import with_defaults
+from nslabels.trainer.control import same_start_as
+from nslabels.trainer.plan import default_students, measure_data
+from nslabels.trainer.state import RunState
+from nslabels.vision import models
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounds:
+    """The students of a run."""
+
+    run: RunState
+    count: int
+    networks: tuple[str, ...]  # one for each round, if they were named or the teacher is a head on frozen features
+    warm: bool  # otherwise, whether each continues its teacher
+    fresh: TrainOptions  # and if not, where each starts
+
+    def options(self, number: int, teacher: str | None) -> TrainOptions:
+        """Return the options of round `number`'s student."""
+        given = self.run.options
+        options = self.run.options_for(SCHEDULE, PSEUDO_LABELS)
+        options = replace(
+            options,
+            seed=options.seed + number,
+            temperature=options.temperature or 0.5,
+            pseudo_only=options.pseudo_only or given.two_stage,
+            ratio=_of_round(as_tuple(given.ratio), number),
+        )
+        if self.networks:
+            return replace(options, model=_of_round(self.networks, number))
+        return replace(options, init=teacher) if self.warm and teacher else with_defaults(options, self.fresh)
+
+    def may_stop_after(self, number: int) -> bool:
+        """Return whether the run may end early. It may not while another kind of network is still to come."""
+        return number >= len(self.networks)
+
+    def best(self, trained: list[Model]) -> Model:
+        """Return the student to judge: the last one that was named, or else the most accurate on val."""
+        if self.run.options.student:
+            trained = trained[len(self.networks) - 1 :] or trained[-1:]
+        # With no val, the later student wins, except that fine-tuning a head seldom beats training another network.
+        return max(reversed(trained), key=lambda each: (each.val_accuracy or 0, not fine_tunes_head(self.run, each)))
+
+
+def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
+    """Decide on the students of a run whose first teacher is `teacher`."""
+    options = run.options
+    store = run.ctx.store
+    line = lineage.parents(store, store.catalog.find(Model, teacher or ""))
+    networks = as_tuple(options.student)
+    if not networks and line and line[0].features and options.warm is not False:
+        defaults = [line[0].name] if options.warm else default_students(line[0], measure_data(run.ctx))
+        networks = tuple(defaults[: options.rounds])
+    warm = options.warm if options.warm is not None else not networks and bool(line) and _should_continue(run, line[-1])
+
+    listed = max(len(networks), len(as_tuple(options.ratio)))
+    usual = 3 if options.paper or (run.ctx.device.type == "cuda" and not warm) else 1
+    return Rounds(
+        run=run,
+        count=options.rounds or (listed if listed > 1 else usual),
+        networks=networks,
+        warm=warm,
+        fresh=same_start_as(line[-1]) if line else TrainOptions(model=teacher),
+    )
+
+
+def fine_tunes_head(run: RunState, student: Model) -> bool:
+    """Return whether a student's weights go back to a head on frozen features."""
+    return any(each.features for each in lineage.parents(run.ctx.store, student))
+
+
+def fine_tune_options(run: RunState, model: Model, size: int | None = None) -> TrainOptions:
+    """Return the options of a short fine-tune on the labelled images. At a new size, early layers stay fixed."""
+    steps = max(1, int(FINE_TUNE_SHARE * model.recipe["steps"]))
+    options = replace(run.options_for(), init=model.name, steps=steps, lr=model.recipe["lr"] / 10, compile=False)
+    return replace(options, img_size=size, freeze=0.3, ops=0, cutout=0, min_crop=1) if size else options
+
+
+def _should_continue(run: RunState, root: Model) -> bool:
+    """Return whether to continue the teacher. Pretrained weights are a better start, but random ones are not."""
+    with suppress(NslabelsError):  # the weights that it started from may be gone
+        return bool(root.features) or not (root.pretrained and models.resolve(run.ctx.store, root.origin))
+    return True
+
+
+def _of_round(values: tuple[Value, ...], number: int) -> Value | None:
+    """Return a round's value of an option that has one for each round. The last serves the rounds after it."""
+    return values[min(number, len(values)) - 1] if values else None

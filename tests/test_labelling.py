@@ -160,3 +160,15 @@ def test_class_names_that_cannot_work_are_refused_before_anything_is_added(optio
     with pytest.raises(NslabelsError, match=message):
         nslabels.infer("pool", **options)
     assert snapshot() == before
+
+
+@pytest.mark.parametrize(("teacher", "embeddings"), [("head", False), ("teacher", True)])
+def test_merged_classes_add_their_probabilities_on_cached_features(taught, teacher, embeddings):
+    store_head()
+    nslabels.infer(teacher=teacher, embeddings=embeddings)
+    before = stored_probabilities()[1]
+    nslabels.classes("merge", "blue", "green", into="cold")
+    with pytest.raises(NslabelsError, match="merged or dropped"):
+        nslabels.infer(extend=True)
+    nslabels.infer(teacher=teacher, embeddings=embeddings)
+    assert np.allclose(stored_probabilities()[1][:, 0], before[:, :2].sum(1), atol=1e-5)

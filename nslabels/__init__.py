@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from nslabels.errors import NslabelsError
 from nslabels.maintenance.jobs import writes
 from nslabels.options.base import command, variadic
-from nslabels.options.decisions import CorrectOptions, RetireOptions
+from nslabels.options.decisions import ClassesOptions, CorrectOptions, ReleaseOptions, RetireOptions, UndoOptions
 from nslabels.options.evaluation import EvalOptions
 from nslabels.options.exchange import ExportOptions, ImportOptions
 from nslabels.options.hardware import DoctorOptions
@@ -27,6 +27,9 @@ from nslabels.progress import Notice, Progress
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from nslabels.decisions.classes import Classes
+    from nslabels.decisions.release import Released
+    from nslabels.decisions.undo import Undone
     from nslabels.exchange.correct import Corrected
     from nslabels.exchange.export import Exported
     from nslabels.exchange.import_ import Imported
@@ -57,6 +60,7 @@ __all__ = [
     "NslabelsError",
     "Progress",
     "add",
+    "classes",
     "config",
     "correct",
     "demo",
@@ -69,6 +73,7 @@ __all__ = [
     "import_",
     "infer",
     "query",
+    "release",
     "report",
     "retire",
     "run",
@@ -77,6 +82,7 @@ __all__ = [
     "sql",
     "status",
     "train",
+    "undo",
     "verify",
 ]
 
@@ -99,6 +105,23 @@ def retire(options: RetireOptions) -> Retired:
     from nslabels.sources.retire import retire
 
     return retire(options)
+
+
+@variadic
+@command(ReleaseOptions)
+@writes
+def release(options: ReleaseOptions) -> Released:
+    from nslabels.decisions.release import release
+
+    return release(options)
+
+
+@variadic
+@command(ClassesOptions)
+def classes(options: ClassesOptions) -> Classes:
+    from nslabels.decisions.classes import classes
+
+    return classes(options)
 
 
 @command(DemoOptions)
@@ -177,6 +200,14 @@ def correct(options: CorrectOptions) -> Corrected:
     from nslabels.exchange.correct import correct
 
     return correct(options)
+
+
+@command(UndoOptions)
+@writes
+def undo(options: UndoOptions) -> Undone:
+    from nslabels.decisions.undo import undo
+
+    return undo(options)
 
 
 @command(ExportOptions)

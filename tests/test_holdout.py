@@ -1,10 +1,16 @@
+import os
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import nslabels
 from helpers import make_folder, peaked, picture, rows, store_iteration, write
 from nslabels import NslabelsError
+from nslabels.store import Store
+from nslabels.store.revision import mark_near_copies
 
 COUNTS = "SELECT true_label, count_if(split = 'val'), count_if(split = 'labeled') FROM images GROUP BY ALL ORDER BY 1"
 
@@ -94,3 +100,96 @@ def test_copies_of_test_images_do_not_become_val():
     nslabels.add(make_folder("test", {"a": 5}), as_="test")
     nslabels.add(make_folder("train", {"a": 10}), as_="labeled", val_fraction=0.2)
     assert rows("SELECT count(DISTINCT hash) FROM images WHERE split IN ('val', 'test')") == [(7,)]
+
+
+SPLITS = "SELECT split, true_label, count(*) FROM images GROUP BY ALL ORDER BY ALL"
+
+
+@pytest.mark.parametrize("split", ["labeled", "unlabeled", "val", None])
+def test_no_list_takes_an_image_out_of_test_or_changes_its_label(split):
+    nslabels.add(listed("test.csv", [("a", "A"), ("b", "A")], 0), as_="test", group="site")
+    nslabels.add(listed("pool.csv", [("", "A")], 10))
+    result = nslabels.add(listed("other.csv", [("b", "B"), ("", ""), ("a", "C")], 0), as_=split)
+    assert rows("SELECT split, true_label, site FROM images WHERE id < 2 ORDER BY id") == [
+        ("test", "a", "A"),
+        ("test", "b", "A"),
+    ]
+    assert rows("SELECT id FROM images WHERE excluded = 'group'") == [(2,)]
+    assert split is None or "2 of these images are test images" in result.notes[0]
+
+
+def test_a_fraction_survives_adding_again_and_takes_its_sources_new_labels():
+    records = [("a", "A"), ("b", "A")] * 5
+    nslabels.add(listed("train.csv", records, 0), as_="labeled", val_fraction=0.2)
+    held = val_paths()
+    nslabels.add(listed("train.csv", [("", "")] * 9 + [("b", "")], 0), as_="labeled")
+    assert rows(SPLITS) == [("labeled", "a", 4), ("labeled", "b", 4), ("val", "a", 1), ("val", "b", 1)]
+    assert rows("SELECT DISTINCT site FROM images") == [("A",)]
+    nslabels.add(listed("train.csv", [("c", "A")] * 10, 0), as_="labeled")
+    assert (val_paths(), rows(SPLITS)) == (held, [("labeled", "c", 8), ("val", "c", 2)])
+
+
+@pytest.mark.parametrize("order", [("val", "train"), ("train", "val")])
+def test_a_val_file_that_is_moved_elsewhere_or_saved_again_stays_val(order):
+    nslabels.add(make_folder("val", {"a": 2}), as_="val")
+    nslabels.add(make_folder("train", {"a": 1}, seed=1), as_="labeled")
+    os.rename("val/a/00.png", "train/a/moved.png")
+    for _ in range(2):
+        for name in order:
+            nslabels.add(name, as_="labeled" if name == "train" else None)
+        assert rows(SPLITS) == [("labeled", "a", 1), ("val", "a", 2)]
+        for path in val_paths():
+            Image.open(path).copy().save(path, "JPEG")
+
+
+def test_a_held_out_group_survives_renames():
+    nslabels.add(listed("test.csv", [("a", "A")], 0), as_="test", group="site")
+    nslabels.add(listed("pool.csv", [("", "a"), ("", "B")], 1))
+    os.remove("files/0.png")
+    shutil.move("files/1.png", "away.png")
+    nslabels.add("files")
+    nslabels.add(shutil.move("away.png", "files/back.png"))
+    assert rows("SELECT parse_filename(path) FROM images WHERE excluded = 'group'") == [("back.png",)]
+
+
+def test_release_is_the_way_out_and_can_be_undone():
+    nslabels.add(listed("test.csv", [("a", "A"), ("", "A")], 0), as_="test", group="site")
+    nslabels.add(listed("val.csv", [("a", "B")], 2), as_="val")
+    nslabels.add(listed("pool.csv", [("", "A")], 3))
+    nslabels.add(shutil.copy("files/1.png", "files/copy.png"))
+    state = "SELECT split, excluded FROM images ORDER BY id"
+    before = rows(state)
+    with pytest.raises(NslabelsError, match=r"2 test, 1 val. Say which to release with --from"):
+        nslabels.release("files")
+    with pytest.raises(NslabelsError, match="No retired image matches"):
+        nslabels.release("files", from_="retired")
+    assert nslabels.release("files", from_="test", dry_run=True).released == 2 and rows(state) == before
+
+    assert nslabels.release(where="site = 'A'").released == 2
+    after = [("labeled", None), ("unlabeled", None), ("val", None), ("unlabeled", None), ("unlabeled", "copy")]
+    assert rows(state) == after
+    nslabels.add("files")
+    assert rows(state) == after
+    nslabels.undo()
+    assert rows(state) == before
+
+
+def test_a_near_copy_is_kept_out_while_its_twin_is_held_out_and_no_one_has_cleared_it():
+    def excluded():
+        return rows("SELECT id, near_copy_of FROM images WHERE excluded = 'near-copy' ORDER BY id")
+
+    for seed, (name, split) in enumerate([("val", "val"), ("train", "labeled"), ("pool", None)]):
+        nslabels.add(make_folder(name, {"a": 2}, seed), as_=split)
+    mark_near_copies(Store(), np.array([5, 2, 4]), np.array([1, 0, 1]))
+    assert excluded() == [(2, 0), (4, 1), (5, 1)]
+    nslabels.release("val/a/00.png")
+    assert excluded() == [(4, 1), (5, 1)]
+    nslabels.undo()
+    assert nslabels.correct({"path": ["pool/a/00.png", "train/a/01.png"], "reject": [False, False]}).cleared == 0
+    assert nslabels.correct({"path": ["pool/a/00.png"], "label": ["a"]}).cleared == 0
+    assert excluded() == [(2, 0), (4, 1), (5, 1)]
+
+    assert nslabels.correct({"path": ["pool/a/00.png"], "reject": [False]}).cleared == 1
+    assert nslabels.release("train").from_ == "near-copy"
+    mark_near_copies(Store(), np.array([2, 4]), np.array([0, 1]))
+    assert (excluded(), rows("SELECT id FROM corrections")) == ([(5, 1)], [(4,)])

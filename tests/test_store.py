@@ -21,7 +21,8 @@ def test_lancedb_opens_every_table(taught):
     db = lancedb.connect("nslabels.db")
     counts = {name.partition("_")[0]: len(db.open_table(name).to_arrow()) for name in db.list_tables().tables}
     assert counts.pop("catalog") > 0
-    assert counts == {"answers": 30, "images": 138, "labels": 120, "manifest": 90}
+    near_copies = {"near": 3, "thumbnails": 138}
+    assert counts == {"answers": 30, "decisions": 30, "images": 138, "labels": 120, "manifest": 90} | near_copies
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,24 +1,72 @@
-"""What `correct` and `retire` recorded."""
+"""What `correct`, `undo`, `retire`, `release` and `classes` recorded."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nslabels.cli.output import QUERY, Commands
+from nslabels.cli.output import QUERY, Commands, print_table
+from nslabels.errors import listing, printable
 
 if TYPE_CHECKING:
+    from nslabels.decisions.classes import Classes
+    from nslabels.decisions.release import Released
+    from nslabels.decisions.undo import Undone
     from nslabels.exchange.correct import Corrected
     from nslabels.sources.retire import Retired
 
+_AFTER_CLASS_CHANGE = {
+    "add": "Give images the new classes with `correct`, then train a teacher that knows them.",
+    "rename": "Models, iterations and manifests follow the new name. Nothing needs retraining.",
+    "merge": "Models keep their separate outputs, so train a new teacher.",
+    "drop": "Those images are no longer used. Models still have the class, so train a new teacher.",
+}
+
 
 def correct(result: Corrected) -> Commands:
+    recorded, took_back = ("Would record", "take back") if result.dry_run else ("Recorded", "took back")
     print(
-        f"Recorded {result.labeled:,} labels and {result.rejected:,} rejections, and took back {result.withdrawn:,} "
-        f"earlier corrections. {result.unchanged:,} rows changed nothing."
+        f"{recorded} {result.labeled:,} labels and {result.rejected:,} rejections, and {took_back} "
+        f"{result.withdrawn:,} earlier corrections. {result.unchanged:,} rows changed nothing."
     )
-    return [["sql", "FROM corrections"], QUERY]
+    if result.cleared:
+        print(f"{result.cleared:,} images are not near-copies after all.")
+    _print_undo(result.batch)
+    return [] if result.dry_run else [["sql", "FROM corrections"], QUERY]
+
+
+def undo(result: Undone) -> Commands:
+    counts = [f"{count:,} {action} taken back" for action, count in result.taken_back.items()]
+    counts += [f"{count:,} {action} restored" for action, count in result.restored.items()]
+    print(f"{'Would undo' if result.dry_run else 'Undid'} batch {result.batch} ({result.command}): {listing(counts)}.")
+    return []
 
 
 def retire(result: Retired) -> Commands:
     print(f"{'Would retire' if result.dry_run else 'Retired'} {result.retired:,} pool images.")
+    _print_undo(result.batch)
     return [] if result.dry_run else [QUERY]
+
+
+def release(result: Released) -> Commands:
+    print(f"{'Would release' if result.dry_run else 'Released'} {result.released:,} {result.from_} images.")
+    _print_undo(result.batch)
+    return [] if result.dry_run else [["status"]]
+
+
+def classes(result: Classes) -> Commands:
+    table = result.classes
+    if not len(table):
+        print("The store has no classes yet.")
+    else:
+        print_table(table if any(table["former_names"].to_pylist()) else table.drop_columns(["former_names"]))
+    if result.dropped:
+        print(printable(f"Dropped: {listing(result.dropped)}. `nslabels classes add NAME` restores one."))
+    if result.action:
+        print(_AFTER_CLASS_CHANGE[result.action] if result.batch else "That changed nothing.")
+    _print_undo(result.batch)
+    return [["train"]] if result.batch and result.action in ("merge", "drop") else []
+
+
+def _print_undo(batch: int | None) -> None:
+    if batch is not None:
+        print(f"`nslabels undo {batch}` takes this back.")

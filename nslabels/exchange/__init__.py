@@ -1,1 +1,1 @@
-"""Tables in and out: predictions, corrections, exports, and the reading of files that people have saved."""
+"""Tables in and out: predictions, corrections and exports."""

@@ -13,7 +13,6 @@ from nslabels.selection.leaks import usable_rows
 from nslabels.store import Store, failures, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
-from nslabels.store.labels import class_index_map
 from nslabels.store.reader import File, ImageReader
 from nslabels.store.records import Manifest
 from nslabels.store.targets import Targets
@@ -24,9 +23,13 @@ _COPIED = {"id": "int64", "conf": "float32", "repeats": "int64", "weight": "floa
 
 
 def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Reporter) -> int:
-    """One row for each distinct image. Returns their number."""
+    """Write one row for each distinct image, and return their number."""
     rows = usable_rows(store, manifest, ["label", *_COPIED], reporter)
-    files, targets = ImageReader(Images(store)), Targets(store, manifest)
+    files = ImageReader(Images(store))
+    targets = Targets(store, manifest)
+    # A manifest keeps the names that its classes had when it was made.
+    changes = store.class_changes
+    place = {name: number for number, name in enumerate(targets.classes)}
     features = datasets.Features(
         image=datasets.Image(),
         label=datasets.ClassLabel(names=targets.classes),
@@ -41,7 +44,7 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
         images = [file if isinstance(file, Failure) else _portable(file) for file in found]
         columns = {
             "image": [{"bytes": image if isinstance(image, bytes) else None, "path": None} for image in images],
-            "label": class_index_map(some["label"].to_pylist(), targets.classes),
+            "label": [place.get(name, place.get(changes.aliases.get(name, ""))) for name in some["label"].to_pylist()],
             "target": tables.list_column(targets(ids)),
             "path": [file.path for file in found],
         }
@@ -49,7 +52,9 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
         failed = [image for image in images if isinstance(image, Failure)]
         return table.filter([isinstance(image, bytes) for image in images]), failed
 
-    stream, failed, count = folder.with_name("rows.arrow"), list[Failure](), 0
+    stream = folder.with_name("rows.arrow")
+    failed: list[Failure] = []
+    count = 0
     with pa.ipc.new_stream(stream, features.arrow_schema) as writer:
         for table, problems in map_ahead(convert, rows.to_batches(_BATCH), min(cores(), 16)):
             writer.write_table(table)
@@ -65,7 +70,7 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
 
 
 def _portable(file: File) -> bytes | Failure:
-    """Bytes that any decoder shows as we do: a plain JPEG as it is, and all else as an RGB PNG."""
+    """Return bytes that any decoder shows as we do: a plain JPEG as it is, and all else as an RGB PNG."""
     if file.plain:
         return file.data
     buffer = io.BytesIO()

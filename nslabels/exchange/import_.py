@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 from nslabels.errors import listing, require
 from nslabels.exchange.matching import Matcher
 from nslabels.io import cells, paths
-from nslabels.io.cells import CONTROL, class_name
-from nslabels.io.table_reader import Sheet, read_classes
+from nslabels.io.class_files import read_classes
+from nslabels.io.labels import LABEL_COLUMNS, LabelError, resolve_labels
+from nslabels.io.table_reader import TableReader
 from nslabels.limits import check_classes
+from nslabels.options.base import Location
 from nslabels.options.exchange import ImportOptions
 from nslabels.progress import Reporter
-from nslabels.relations.views import Views
-from nslabels.sources.entries import LABEL_NAMES
 from nslabels.sources.lazy import add_unread
 from nslabels.store import Store, tables
+from nslabels.store.class_changes import ClassChanges
 from nslabels.store.connection import Connection, connect
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import LabelWriter, SoftLabels, class_index_map, plan_iteration, rest_share
@@ -43,40 +44,38 @@ class Imported:
 def import_(options: ImportOptions) -> Imported:
     """Store any model's predictions as the next iteration. The whole file is checked before anything is written."""
     top_k = options.top_k
-    opened, reporter = (
-        Store(options.store) if options.add_missing else Store.open(options.store),
-        Reporter(options.progress),
-    )
-    sheet, images = Sheet(options.file, paths.COLUMN_NAMES), Images(opened)
-    probs = sheet.choose(None, ("probs", "probabilities"), "a rename")
-    label = sheet.choose(None, _PREDICTED, "a rename") or sheet.choose(None, LABEL_NAMES, "a rename")
-    conf = sheet.choose(None, ("conf", "confidence", "score", "probability"), "a rename")
+    store = Store(options.store) if options.add_missing else Store.open(options.store)
+    reporter = Reporter(options.progress)
+    reader = TableReader(options.file, paths.COLUMN_NAMES)
+    images = Images(store)
+    probs = reader.choose(None, ("probs", "probabilities"), "a rename")
+    label = reader.choose(None, _PREDICTED, "a rename") or reader.choose(None, LABEL_COLUMNS, "a rename")
+    conf = reader.choose(None, ("conf", "confidence", "score", "probability"), "a rename")
     if probs and (options.classes is not None or not (label and conf)):
         require(
-            options.classes, f"{sheet.path} has {probs}: name their classes, one on each line, with --classes FILE."
+            options.classes, f"{reader.path} has {probs}: name their classes, one on each line, with --classes FILE."
         )
         columns = [probs]
     else:
-        require(label and conf, f"{sheet.path} needs `probs`, or `label` and `conf`. It has: {listing(sheet.columns)}.")
-        columns, top_k = [str(label), str(conf)], 1
-    names = (
-        read_classes(options.classes)
-        if options.classes
-        else sorted(images.class_counts()) or _labels_in(sheet, columns[0])
-    )
+        require(
+            label and conf, f"{reader.path} needs `probs`, or `label` and `conf`. It has: {listing(reader.columns)}."
+        )
+        columns = [str(label), str(conf)]
+        top_k = 1
+    names = _class_list(images, reader, columns[0], options.classes)
     images.require_classes(
         names, f"The file {options.classes}", "Use the labelled images' class names, or another --store."
     )
     top_k = min(top_k, len(names))
 
     with connect() as db:
-        Views(db, images)
-        matcher, count = Matcher(db, images, sheet, options.root), 0
-        for rows in sheet.batches([sheet.key, *columns], len(names) if len(columns) == 1 else 4):
+        matcher = Matcher(db, images, reader, options.root)
+        count = 0
+        for rows in reader.batches([reader.key, *columns], len(names) if len(columns) == 1 else 4):
             if len(columns) == 1:
-                values = from_probs(sheet, rows, columns[0], len(names), top_k)
+                values = from_probs(reader, rows, columns[0], len(names), top_k)
             else:
-                values = from_labels(sheet, rows, columns[0], columns[1], names, bool(options.classes))
+                values = from_labels(reader, rows, columns, names, store.class_changes, bool(options.classes))
             matcher.add(rows, values)
             count += len(rows)
             reporter.advance("Checking", count, None)
@@ -85,19 +84,19 @@ def import_(options: ImportOptions) -> Imported:
         db.execute(f"CREATE TABLE known AS SELECT id, line FROM matched WHERE {TO_LABEL}")
         if unknown:
             db.execute("CREATE TABLE missing AS SELECT line, path FROM matched WHERE id IS NULL ORDER BY line")
-            first_id = add_unread(opened, db.sql("SELECT path FROM missing").to_arrow_table()["path"], reporter)
+            first_id = add_unread(store, db.sql("SELECT path FROM missing").to_arrow_table()["path"], reporter)
             db.execute(f"INSERT INTO known SELECT {first_id} + rowid, line FROM missing; DROP TABLE missing")
-        planned = plan_iteration(Images(opened), names, teacher=options.teacher or sheet.path.name, top_k=top_k)
-        writer = LabelWriter(opened, planned, names)
+        planned = plan_iteration(Images(store), names, teacher=options.teacher or reader.path.name, top_k=top_k)
+        writer = LabelWriter(store, planned, names)
         _write(db, writer, top_k)
-    require(not writer.empty, f"No row of {sheet.path} is for a pool or val image, so there is nothing to import.")
+    require(not writer.empty, f"No row of {reader.path} is for a pool or val image, so there is nothing to import.")
     iteration = writer.finish()
     reporter.advance("Checking", count, count)
 
     if skipped := count - iteration.images:
         reporter.note(f"{skipped:,} rows are for images that are neither in the pool nor in val, and were skipped.")
-    if without := Images(opened).table.count_rows(TO_LABEL) - iteration.images:
-        reporter.note(f"{without:,} pool and val images have no row in {sheet.path.name}, and so no label.")
+    if without := Images(store).table.count_rows(TO_LABEL) - iteration.images:
+        reporter.note(f"{without:,} pool and val images have no row in {reader.path.name}, and so no label.")
     return Imported(
         iteration=iteration.number,
         teacher=iteration.teacher,
@@ -110,12 +109,39 @@ def import_(options: ImportOptions) -> Imported:
     )
 
 
-def _labels_in(sheet: Sheet, column: str) -> list[str]:
+def _class_list(images: Images, reader: TableReader, column: str, file: Location | None) -> list[str]:
+    """Return the iteration's classes: the file's, else the labelled split's, else the labels that occur."""
+    changes = images.store.class_changes
+    if file:
+        return changes.renamed(read_classes(file))
+    if len(images.with_labels("labeled")):
+        return sorted({*images.class_counts(), *changes.added})
+    names = {*(changes.aliases.get(name, name) for name in _labels_in(reader, column)), *images.class_counts()}
+    require(len(names) > 1, f"{reader.path} has only the label {listing(names)}. Name all the classes with --classes.")
+    return sorted(names)
+
+
+def _resolved(reader: TableReader, rows: pa.Table, column: str, known: list[str]) -> tuple[list[str], NDArray[Any]]:
+    """Return the classes that a column's distinct values mean, and each row's place among them."""
+    texts = reader.required_text(rows, column)
+    written = texts.combine_chunks().dictionary_encode()
+    values = written.dictionary.to_pylist()
+    places = written.indices.to_numpy()
+    try:
+        resolved = resolve_labels(values, known=known)
+    except LabelError as error:
+        reader.refuse(rows, places == values.index(error.value), error.problem, error.hint)
+        raise
+    missing = np.array([resolved[value] is None for value in values])
+    reader.refuse(rows, missing[places], f"{column} is {{}}", "Give it a class, or remove the row.", texts)
+    return [str(resolved[value]) for value in values], places
+
+
+def _labels_in(reader: TableReader, column: str) -> list[str]:
     names: set[str] = set()
-    for rows in sheet.batches([column], 4):
-        names.update(map(class_name, sheet.required_text(rows, column).unique().to_pylist()))
-        check_classes(len(names), str(sheet.path))
-    require(len(names) > 1, f"{sheet.path} has only the label {listing(names)}. Name all the classes with --classes.")
+    for rows in reader.batches([column], 4):
+        names.update(_resolved(reader, rows, column, [])[0])
+        check_classes(len(names), str(reader.path))
     return sorted(names)
 
 
@@ -140,7 +166,7 @@ def _write(db: Connection, writer: LabelWriter, top_k: int) -> None:
     ordered = db.sql("SELECT id, top_ids, top_probs, margin, entropy FROM given JOIN known USING (line) ORDER BY id")
     for batch in filter(len, ordered.to_arrow_reader(max(1, tables.FRAGMENT_ROWS // top_k))):
         ids, top_ids, top_probs, margin, entropy = batch.columns
-        lists = tables.matrix(top_ids), tables.matrix(top_probs)
+        lists = (tables.matrix(top_ids), tables.matrix(top_probs))
         writer.add(SoftLabels(ids.to_numpy(), *lists, margin.to_numpy(), entropy.to_numpy()))
         if writer.due:
             writer.commit()
@@ -150,20 +176,21 @@ _SUM_TOLERANCE = 0.02  # lets probabilities be rounded to a few digits, or be in
 Columns = dict[str, Any]  # top_ids, top_probs, margin, entropy
 
 
-def from_probs(sheet: Sheet, rows: pa.Table, column: str, classes: int, top_k: int) -> Columns:
+def from_probs(reader: TableReader, rows: pa.Table, column: str, classes: int, top_k: int) -> Columns:
+    """Return soft labels from a column that has a probability for each class."""
     lists = rows[column].combine_chunks()
     if not hasattr(lists, "value_lengths"):
         lists = _split(cells.text(rows[column]).combine_chunks())
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    mend = "Give one probability for each line of --classes."
-    sheet.refuse(rows, lengths != classes, f"{{}} probabilities for {classes:,} classes", mend, lengths)
+    hint = "Give one probability for each line of --classes."
+    reader.refuse(rows, lengths != classes, f"{{}} probabilities for {classes:,} classes", hint, lengths)
 
     probs = cells.fractions(pa.chunked_array([lists.flatten()])).reshape(-1, classes)
-    mend = "Give probabilities, not logits or scores: apply a softmax."
-    sheet.refuse(rows, ~np.isfinite(probs).all(1), "a probability is not a finite number", "Mend or remove the row.")
-    sheet.refuse(rows, (probs < 0).any(1), "a probability is negative", mend)
+    hint = "Give probabilities, not logits or scores: apply a softmax."
+    reader.refuse(rows, ~np.isfinite(probs).all(1), "a probability is not a finite number", "Mend or remove the row.")
+    reader.refuse(rows, (probs < 0).any(1), "a probability is negative", hint)
     sums = probs.sum(1)
-    sheet.refuse(rows, abs(sums - 1) > _SUM_TOLERANCE, "the probabilities sum to {}, not 1", mend, sums.round(4))
+    reader.refuse(rows, abs(sums - 1) > _SUM_TOLERANCE, "the probabilities sum to {}, not 1", hint, sums.round(4))
     # Rows that are right already keep their exact values, and so their ties.
     probs = np.where(abs(sums - 1)[:, None] > 1e-5, probs / sums[:, None], probs).clip(max=1)
 
@@ -174,28 +201,29 @@ def from_probs(sheet: Sheet, rows: pa.Table, column: str, classes: int, top_k: i
     return _columns(ids[:, :top_k], top[:, :top_k], top[:, 0] - top[:, 1], _entropy(probs).sum(1))
 
 
-def from_labels(sheet: Sheet, rows: pa.Table, label: str, conf: str, classes: list[str], numbered: bool) -> Columns:
-    """With `numbered`, a label that is no class's name may be its position."""
-    written = sheet.required_text(rows, label).combine_chunks().dictionary_encode()
-    names = [class_name(name) for name in written.dictionary.to_pylist()]
-    garbled = np.array([bool(CONTROL.search(name)) for name in names])[written.indices.to_numpy()]
-    sheet.refuse(rows, garbled, "the label has a line break or another control character in it", "Remove it.")
+def from_labels(
+    reader: TableReader, rows: pa.Table, columns: list[str], classes: list[str], changes: ClassChanges, numbered: bool
+) -> Columns:
+    """Return soft labels from a label and a confidence. With `numbered`, labels may be positions in `classes`."""
+    label, conf = columns
+    names, places = _resolved(reader, rows, label, [*classes, *changes.aliases])
     known = class_index_map(names, classes)
+    known = np.where(known < 0, class_index_map([changes.aliases.get(name, name) for name in names], classes), known)
     if numbered and (known < 0).all():
         known = class_index_map(names, [str(number) for number in range(len(classes))])
-    ids = known[written.indices.to_numpy()]
-    sheet.refuse(rows, ids < 0, "unknown class {}", f"The classes are: {listing(classes)}.", written)
+    ids = known[places]
+    reader.refuse(rows, ids < 0, "unknown class {}", f"The classes are: {listing(classes)}.", rows[label])
 
     top = cells.fractions(rows[conf])[:, None]
     bad = ~((top >= 0) & (top <= 1))[:, 0]
-    sheet.refuse(rows, bad, f"{conf} is {{}}", "It must be a number from 0 to 1.", rows[conf])
+    reader.refuse(rows, bad, f"{conf} is {{}}", "It must be a number from 0 to 1.", rows[conf])
     rest = rest_share(top, len(classes))
     entropy = _entropy(top) + (len(classes) - 1) * _entropy(rest)
     return _columns(ids[:, None], top, (top - rest).clip(0)[:, 0], entropy[:, 0])
 
 
 def _split(texts: pa.Array) -> pa.Array:
-    """Lists as JSON or NumPy print them, or parted by semicolons, in which case a comma is a decimal point."""
+    """Split lists as JSON or NumPy print them, or at semicolons, in which case a comma is a decimal point."""
     bare = pc.utf8_trim(texts, "[]() \n")
     by_semicolon = pc.split_pattern_regex(bare, r"\s*;\s*")
     return pc.if_else(pc.match_substring(bare, ";"), by_semicolon, pc.split_pattern_regex(bare, r"[,\s]+"))

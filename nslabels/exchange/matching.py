@@ -1,63 +1,96 @@
 """Finding the image that each row of a table names."""
 
 import os
+import unicodedata
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 
 from nslabels.errors import listing, require
 from nslabels.io import paths
-from nslabels.io.table_reader import LINE, Sheet
+from nslabels.io.table_reader import LINE, TableReader
 from nslabels.options.base import Location
-from nslabels.store.connection import Connection
-from nslabels.store.images import Images, prefixes
+from nslabels.store import tables
+from nslabels.store.connection import Connection, define
+from nslabels.store.images import GONE, SCHEMA, Images, prefixes, search_keys
+
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
+_MAX_LOOKED_UP = 10_000  # rows: for more, one join with all the images is quicker
 
 
 class Matcher:
-    """Gathers a sheet's rows in DuckDB, which can spill, as a table `given` with `line`, `written` and `path`."""
+    """This gathers a table's rows in DuckDB, which can spill, as `given` with `line`, `written` and `path`.
 
-    def __init__(self, db: Connection, images: Images, sheet: Sheet, root: Location | None) -> None:
-        self._db, self._images, self._sheet, self._root = db, images, sheet, root
+    It defines `every_image`, and `images` without those that have gone. Given `only` a few paths, those two hold just
+    the images with the same file names.
+    """
+
+    def __init__(
+        self,
+        db: Connection,
+        images: Images,
+        reader: TableReader,
+        root: Location | None,
+        only: pa.ChunkedArray | None = None,
+    ) -> None:
+        self._db = db
+        self._images = images
+        self._reader = reader
+        self._root = root
         self._base: str | None = None
+        self._narrowed = only is not None and len(only) <= _MAX_LOOKED_UP and images.count > 0 and images.has_log
+        self._define_images(_namesakes(images, only) if self._narrowed else images.stored)
 
     def add(self, rows: pa.Table, values: dict[str, object]) -> None:
-        """Take a batch of the sheet, with further columns of `values`."""
-        written, first = self._sheet.required_text(rows, self._sheet.key), self._base is None
+        """Take a batch of the table, with further columns of `values`."""
+        written = self._reader.required_text(rows, self._reader.key)
+        statement = "INSERT INTO given FROM _batch"
         if self._base is None:
-            self._base = base_in_store(self._db, self._images, written, self._sheet.path, self._root)
+            self._base = base_in_store(self._db, self._images, written, self._reader.path, self._root)
+            statement = "CREATE TABLE given AS FROM _batch"
         columns = {"line": rows[LINE], "written": written, "path": paths.absolute(written, self._base)}
         self._db.register("_batch", pa.table(columns | values))
-        self._db.execute("CREATE TABLE given AS FROM _batch" if first else "INSERT INTO given FROM _batch")
+        self._db.execute(statement)
 
     def match(self) -> int:
         """Define `matched` (`given` with each image's `id` and `split`), and return how many rows have no image."""
-        db = self._db
         # A dataset's rows are not files, so their paths match as they are written.
-        db.execute("""
-            UPDATE given SET path = written WHERE contains(written, '#') AND written IN (SELECT path FROM images);
+        self._db.execute("""
+            UPDATE given SET path = written WHERE contains(written, '#') AND written IN (SELECT path FROM every_image);
             CREATE OR REPLACE VIEW matched AS
             SELECT g.*, i.id, i.split FROM given g LEFT JOIN images i ON g.path = i.path""")
-        if (unknown := self._count_unknown()) and self._images.count:
+        unknown = self._count_unknown()
+        if unknown and self._images.count:
+            if self._narrowed:  # a name may be spelt in some other way on disk
+                self._define_images(self._images.stored)
             self._follow_links()
             self._match_accents()
             unknown = self._count_unknown()
         return unknown
 
-    def refuse(self, query: str, mend: str) -> None:
+    def refuse(self, query: str, hint: str) -> None:
         """Raise if `query` gives any (line, problem)."""
         problems = self._db.execute(f"SELECT *, count(*) OVER () FROM ({query}) ORDER BY 1 LIMIT 3").fetchall()
         if problems:
-            raise self._sheet.error([problem[:2] for problem in problems], mend, problems[0][2])
+            raise self._reader.error([problem[:2] for problem in problems], hint, problems[0][2])
 
-    def refuse_unknown(self, mend: str) -> None:
-        self.refuse("SELECT line, written || ' is not in the store' FROM matched WHERE id IS NULL", mend)
+    def refuse_unknown(self, hint: str, among: str = "true") -> None:
+        self.refuse(f"SELECT line, written || ' is not in the store' FROM matched WHERE id IS NULL AND {among}", hint)
+
+    def _define_images(self, rows: tables.Table | pa.Table | None) -> None:
+        self._db.register("_stored", SCHEMA.empty_table() if rows is None else rows)
+        roots = define(self._db, "roots", prefixes(self._images.store))
+        self._db.execute(f"""
+            CREATE OR REPLACE VIEW every_image AS SELECT id, {roots}[root] || path AS path, split, hash FROM _stored;
+            CREATE OR REPLACE VIEW images AS FROM every_image WHERE split <> '{GONE}'""")
 
     def _count_unknown(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM matched WHERE id IS NULL").fetchall()[0][0])
 
     def _follow_links(self) -> None:
-        """The store spells a source's folder without links, and a table may spell it with them."""
+        """Resolve links in unmatched paths. The store spells a source's folder without them."""
         unknown = "SELECT DISTINCT parse_dirpath(path) FROM matched WHERE id IS NULL"
         real = cache(os.path.realpath)
         linked = [
@@ -70,15 +103,27 @@ class Matcher:
                 WHERE parse_dirpath(path) = folder AND line IN (SELECT line FROM matched WHERE id IS NULL)""")
 
     def _match_accents(self) -> None:
-        """An accent may be one character in the table and two on disk."""
+        """Match paths whose accents are one character in the table and two on disk."""
         self._db.execute("""
             UPDATE given SET path = i.path FROM (FROM images WHERE strlen(path) > length(path)) i
             WHERE strlen(given.path) > length(given.path) AND nfc_normalize(given.path) = nfc_normalize(i.path)
               AND line IN (SELECT line FROM matched WHERE id IS NULL)""")
 
 
+def _namesakes(images: Images, written: pa.ChunkedArray) -> pa.Table:
+    """Return the images that may have the file names of these paths."""
+    names = set()
+    for path in written.unique().to_pylist():
+        name = os.path.basename(os.path.normpath(path.replace("\\", "/")))
+        parts = name.split("#")  # an archive's own name is part of its root
+        endings = ["#".join(parts[start:]) for start in range(len(parts))]
+        names.update(endings, *([unicodedata.normalize(form, text) for text in endings] for form in _FORMS))
+    positions = tables.positions_of(images.table, {"_name_key": search_keys(pa.array(names)).unique()})
+    return tables.take(images.table, positions, ["id", "root", "path", "split", "hash"])
+
+
 def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
-    """The same, going by which images the store knows. Here paths may also start from a folder that was added."""
+    """Return the folder that relative paths start from, going by the images in the store. It may be an added one."""
     usual = paths.candidate_bases(table, root)
     bases = list(dict.fromkeys(usual + ([] if root else [paths.unslashed(p) for p in prefixes(images.store)])))
     sample = paths.sample_paths(written)

@@ -11,6 +11,7 @@ from nslabels.progress import Reporter
 from nslabels.sources import holdout
 from nslabels.sources.entries import Source
 from nslabels.sources.metadata import Columns
+from nslabels.sources.near_copies import find_near_copies
 from nslabels.sources.sync import SourceSync
 from nslabels.store import Store, failures, tables
 from nslabels.store.connection import connect
@@ -21,9 +22,13 @@ _NOTES = {
     "moved": "{n:,} known images moved to {split}.",
     "relabeled": "{n:,} known images have a new true label.",
     "changed": "{n:,} files have changed since they were added, and each has a new id.",
-    "uncorrected": "{n:,} of the changed files had been corrected or rejected. That does not carry over to new bytes.",
+    "uncorrected": "{n:,} of the changed files show another picture now, so people's labels for them don't apply.",
     "overridden": "{n:,} images keep the label that `correct` gave them, though this source gives another.",
+    "stay_val": "{n:,} of these images are val images, and stay so. Only `nslabels release` takes them out.",
+    "stay_test": "{n:,} of these images are test images, and stay so. Only `nslabels release` takes them out.",
+    "stay_retired": "{n:,} of these images are retired, and stay so. Only `nslabels release` brings them back.",
     "gone": "{n:,} files are no longer there, and their ids are no longer used.",
+    "kept": "{n:,} images came from an earlier source of this name and are not in this one. The store keeps them.",
     "elsewhere": "{n:,} known images stay in their own splits. Only --as moves an image.",
     "without_label": "{n:,} images have no label, so they can't serve as {split} examples.",
 }
@@ -47,7 +52,7 @@ _OVERLAP_NOTES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Added:
-    """What became of a source's files."""
+    """This says what became of a source's files."""
 
     store: str
     split: Split
@@ -80,26 +85,29 @@ def register(
         column = next((grouping.column for grouping in store.catalog.all(Grouping) if grouping.column in present), None)
     for text in source.notes:
         reporter.note(text)
-    registry = SourceSync(store, source, split, reporter, keep_val=bool(val_fraction), move_known=move_known)
-    registry.run()
-    counts, held_out = registry.counts, 0
-    for name, text in _NOTES.items():
-        if counts[name]:
-            reporter.note(text.format(n=counts[name], split=split))
-    if registry.failed:
-        reporter.note(failures.describe(registry.failed))
+    sync = SourceSync(store, source, split, reporter, move_known=move_known)
+    sync.run()
+    counts = sync.counts
+    if split == "test" and 0 < counts["stay_val"] == len(sync.ids):  # a command that asks for just that
+        holdout.move_val_to_test(store, sync.ids)
+        counts["moved"] += counts.pop("known", 0)
+        del counts["stay_val"]
+    if val_fraction:
+        del counts["stay_val"]
+    _note_outcome(store, sync, split, reporter)
 
+    held_out = 0
     if Images(store).count:
         if val_fraction:
-            held_out = holdout.hold_out(store, registry.ids, val_fraction, column, before.count, reporter)
+            held_out = holdout.hold_out(store, sync.ids, val_fraction, column, before.count, reporter)
         if column:
             holdout.keep_groups_apart(store, column)
+        find_near_copies(store, reporter)
         images = Images(store)
         holdout.note_groups(images, reporter)
-        if split is None and (leaks := _leaks_among(images, registry.ids[registry.ids >= before.count])):
+        if split is None and (leaks := _leaks_among(images, sync.ids[sync.ids >= before.count])):
             reporter.note(
-                f"{leaks:,} new pool images have the content of labelled or held-out ones, and won't be selected. "
-                "If they are those images, moved, add them with --as."
+                f"{leaks:,} new pool images have the content of labelled or held-out ones, and won't be selected."
             )
         if split in WITH_LABELS:
             _note_overlaps(images, reporter)
@@ -107,11 +115,23 @@ def register(
         store=store.path,
         split=split or "unlabeled",
         **{name: counts[name] for name in ("added", "known", "moved", "changed", "gone")},
-        failed=len(registry.failed),
+        failed=len(sync.failed),
         held_out=held_out,
         ignored=dict(source.ignored),
         notes=reporter.notes,
     )
+
+
+def _note_outcome(store: Store, sync: SourceSync, split: Split | None, reporter: Reporter) -> None:
+    for name, text in _NOTES.items():
+        if sync.counts[name]:
+            reporter.note(text.format(n=sync.counts[name], split=split))
+    if sync.former_names:
+        today = {name: store.class_changes.current(name) for name in sorted(sync.former_names)}
+        changes = (f"{name} is now {new}" if new else f"{name} is dropped" for name, new in today.items())
+        reporter.note(f"`classes` has changed some of this source's classes: {listing(changes)}.")
+    if sync.failed:
+        reporter.note(failures.describe(sync.failed))
 
 
 def _group_column(images: Images, source: Source, group: str) -> str:

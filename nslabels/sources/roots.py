@@ -1,25 +1,25 @@
-"""Finding or recording the root that a source's images hang under."""
+"""Finding or recording the root that a source's images are stored below."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from nslabels import fs
-from nslabels.io.decode import content_hash
-from nslabels.limits import BadImage
-from nslabels.progress import Reporter
-from nslabels.store import Store
-from nslabels.store.images import GONE, Images, prefix
-from nslabels.store.reader import read_file
-from nslabels.store.records import Root
+import pyarrow as pa
 
-_FILES_COMPARED = 16
+from nslabels import fs
+from nslabels.errors import require
+from nslabels.progress import Reporter
+from nslabels.store import Store, is_unicode
+from nslabels.store.connection import connect, define
+from nslabels.store.images import GONE, Images, count_found, prefix, prefixes, sample_files
+from nslabels.store.records import Root
 
 
 def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) -> Root:
-    """A source's root: a known one, a known one that has moved here, or a new one."""
+    """Return a source's root: a known one, a known one that has moved here, or a new one. This makes the store."""
+    require(is_unicode(location), f"The path {location!a} is not valid UTF-8. Rename it, and add it again.")
+    store.create()
     catalog = store.catalog
     here = Root(number=0, location=location, relative=_relative(store, location) if loose else None)
 
@@ -29,11 +29,15 @@ def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) ->
 
     if here.relative == "":
         store.upgrade()
+    # Once the store has moved, a folder is recognised by its files, so record it before `add` sees those change.
+    for root in catalog.all(Root):
+        if root.relative and is_unicode(root.location) and fs.is_folder(folder := prefix(store, root)):
+            _move(store, root, os.path.normpath(folder))
     if loose and not known():
         for root in catalog.all(Root):
-            if folder := _new_place(store, root, location):
-                reporter.note(f"The images that were in {root.location} are now read from {folder}.")
-                catalog.put(partial(replace, root, location=folder, relative=_relative(store, folder)))
+            if moved_to := _new_place(store, root, location):
+                reporter.note(f"The images that were in {root.location} are now read from {moved_to}.")
+                _move(store, root, moved_to)
     return known() or catalog.put(lambda: known() or replace(here, number=catalog.next_number(Root)))
 
 
@@ -47,22 +51,39 @@ def raise_white(store: Store, number: int, kind: str, white: float, reporter: Re
         store.catalog.put(lambda: replace(root, whites=root.whites | {kind: white}))
 
 
+def query_below(images: Images, root: Root, select: str, other: pa.Table) -> pa.Table:
+    """Run a query over `other` and `here`: the current images below `root`, whichever source brought them."""
+    with connect() as db:
+        db.register("stored", images.table)
+        db.register("other", other)
+        roots = define(db, "roots", prefixes(images.store))
+        return db.sql(f"""
+            WITH here AS (
+                SELECT id, {roots}[root] || path AS full_path FROM stored
+                WHERE split <> '{GONE}' AND (blobs IS NULL) = {root.loose}
+                  AND starts_with(full_path, {roots}[{root.number}])
+            ) {select}""").to_arrow_table()
+
+
+def _move(store: Store, root: Root, folder: str) -> None:
+    relative = _relative(store, folder)
+    if (root.location, root.relative) != (folder, relative):
+        store.catalog.put(partial(replace, root, location=folder, relative=relative))
+
+
 def _relative(store: Store, folder: str) -> str:
     return "" if fs.is_remote(store.path) or fs.is_remote(folder) else os.path.relpath(folder, store.path)
 
 
 def _new_place(store: Store, root: Root, added: str) -> str | None:
-    """Where a vanished folder is now: `added` itself or, if that was its parent, a folder below it."""
-    if not root.loose or fs.is_folder(prefix(store, root)) or (images := Images(store).stored) is None:
+    """Return where a vanished folder is now: `added` itself or, if that was its parent, a folder below it."""
+    if not root.loose or fs.is_folder(prefix(store, root)):
         return None
-    where = f"root = {root.number} AND split <> '{GONE}'"
-    rows = images.to_table(columns=["path", "hash"], filter=where, limit=_FILES_COMPARED).to_pylist()
+    # Names alone prove nothing, so images that were never read can't vouch for a folder.
+    sample = [(path, digest) for path, digest in sample_files(store, root) if digest]
     parts = Path(root.location.removeprefix(fs.S3)).parts
     for start in range(len(parts), 0, -1):
-        folder, same = os.path.join(added, *parts[start:]), 0
-        for row in rows:
-            with suppress(BadImage):
-                same += content_hash(read_file(os.path.join(folder, row["path"]))) == row["hash"]
-        if same > len(rows) / 2:
+        folder = os.path.join(added, *parts[start:])
+        if count_found(folder, sample) > len(sample) / 2:
             return folder
     return None

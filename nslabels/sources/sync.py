@@ -1,30 +1,34 @@
 """Reconciling a source's entries with what the store already knows of them."""
 
-import os
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from nslabels import fs
 from nslabels.io.decode import Facts, content_hash, examine
 from nslabels.limits import BadImage, check_bytes
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
+from nslabels.sources import departures, resaves
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.metadata import Columns
-from nslabels.sources.roots import raise_white, settle_root
-from nslabels.store import Store, failures, tables
-from nslabels.store.connection import connect, define
+from nslabels.sources.resaves import Resave
+from nslabels.sources.roots import query_below, raise_white, settle_root
+from nslabels.store import Store, decisions, failures, tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import GONE, WITH_LABELS, Images, prefix, prefixes
+from nslabels.store.images import GONE, HELD_OUT, HIDDEN, WITH_LABELS, Images, prefix
 from nslabels.store.reader import BLOBS, read_file, unreadable
-from nslabels.store.records import Root
-from nslabels.store.revision import conform, edit, revise
+from nslabels.store.records import Grouping
+from nslabels.store.revision import Revision, revise, upgraded
+from nslabels.store.row_updates import conform
 from nslabels.threads import cores, grouped, map_ahead
 
 # Each chunk is a commit, so a long `add` that is stopped keeps its work.
@@ -32,7 +36,9 @@ CHUNK_ENTRIES = 250_000
 CHUNK_BYTES = 512 << 20
 CHUNK_SECONDS = 60.0
 _TASK_ENTRIES = 128
-
+_REMOTE_TASK_ENTRIES = 4
+# An archive's member gets this ending, with part of its hash, if an earlier archive had other bytes under its name.
+_NAME_ENDING = "~[0-9a-f]{8}$"
 
 Row = dict[str, Any]  # of the `images` table
 
@@ -49,32 +55,52 @@ class Content(NamedTuple):
         return {"hash": self.hash, "plain": facts.plain, **sizes}
 
 
-class SourceSync:
-    """One run of `add`. `counts` tallies what became of the entries, and `ids` are the images that they are now.
+class Match(NamedTuple):
+    """This pairs an entry with the image that the store has for it, if any."""
 
-    With `keep_val`, images that an earlier run held out of this source stay held out.
+    entry: Entry
+    known: Row | None = None
+    name_taken: bool = False  # by another image whose bytes the store keeps
+
+
+Inspected = Content | str | None  # see `inspect`
+
+
+@dataclass
+class _Commit:
+    """This gathers what one commit writes."""
+
+    next_id: int
+    rows: list[Row] = field(default_factory=list)
+    seen: list[tuple[Match, Row]] = field(default_factory=list)  # each usable entry, and its row
+    resaves: list[Resave] = field(default_factory=list)
+    blobs: dict[int, bytes | None] = field(default_factory=dict)
+    depths: set[tuple[int, str, float]] = field(default_factory=set)  # root, kind of image, white level
+
+
+class SourceSync:
+    """This is one run of `add`. `counts` tallies what became of the entries, and `ids` are the images they are now.
+
+    It changes what a source says of an image, and never takes a decision back. Without `move_known`, `split` and the
+    labels apply to new images only.
     """
 
     def __init__(
-        self,
-        store: Store,
-        source: Source,
-        split: Split | None,
-        reporter: Reporter,
-        *,
-        keep_val: bool = False,
-        move_known: bool = True,
+        self, store: Store, source: Source, split: Split | None, reporter: Reporter, *, move_known: bool = True
     ) -> None:
-        self._store, self._source, self._split, self._reporter = store, source, split, reporter
-        self._keep_val = keep_val
+        self._store = store
+        self._source = source
+        self._split = split
+        self._reporter = reporter
         self._move_known = move_known
-        store.create()
         self._root = settle_root(store, source.location, source.loose, reporter)
         self._prefix = prefix(store, self._root)
         self._failed_before = set(failures.read(store)["path"].to_pylist())
         self._blobs = None if source.loose else f"blobs_{uuid.uuid4().hex[:12]}"
+        self._groups = {grouping.column for grouping in store.catalog.all(Grouping)}
         self._ids: list[tables.Ids] = []
         self.counts: Counter[str] = Counter()
+        self.former_names: set[str] = set()  # labels that `classes` has renamed, merged or dropped
         self.failed: list[Failure] = []
 
     @property
@@ -82,121 +108,210 @@ class SourceSync:
         return np.concatenate([np.empty(0, np.int64), *self._ids])
 
     def run(self, task: str = "Adding") -> None:
-        done, total, before = 0, self._source.total, Images(self._store).count
+        total = self._source.total
+        first_new_id = upgraded(self._store).count
+        done = 0
         self._reporter.advance(task, 0, total)
         for chunk in grouped(self._source.entries, _share_of_chunk, CHUNK_ENTRIES):
-            self._store.catalog.refresh()
-            images = Images(self._store)
+            images = upgraded(self._store)
             columns = Columns(images.schema, self._source.metadata)
             for name in columns.turned_to_text:
                 self._reporter.note(f"Column {name} holds another type here than in the store, so it is now text.")
-            pairs = list(zip(chunk, self._known(images, columns, chunk), strict=True))
-            size, workers = (4, fs.READERS) if fs.is_remote(self._prefix) else (_TASK_ENTRIES, min(cores(), 16))
-            tasks = (pairs[start : start + size] for start in range(0, len(pairs), size))
-            contents: list[Content | str | None] = []
-            committed, due = 0, time.monotonic() + CHUNK_SECONDS
-            for results in map_ahead(self._inspect, tasks, workers):
-                contents += results
-                self._reporter.advance(task, done + len(contents), total)
-                if len(contents) == len(pairs) or time.monotonic() > due:
-                    some = zip(pairs[committed:], contents[committed:], strict=False)
-                    images = self._commit(images, columns, ((*pair, content) for pair, content in some))
-                    committed, due = len(contents), time.monotonic() + CHUNK_SECONDS
+            matches = self._match(images, columns, chunk)
+            inspected: list[Inspected] = []
+            committed = 0
+            due = time.monotonic() + CHUNK_SECONDS
+            for results in self._inspect_all(matches):
+                inspected += results
+                self._reporter.advance(task, done + len(inspected), total)
+                if len(inspected) == len(matches) or time.monotonic() > due:
+                    waiting = zip(matches[committed:], inspected[committed:], strict=False)
+                    images = self._commit(images, columns, waiting)
+                    committed = len(inspected)
+                    due = time.monotonic() + CHUNK_SECONDS
             done += len(chunk)
         if done != total:
             self._reporter.advance(task, done, done)
-        self._forget_missing(before)
+        self._forget_missing(first_new_id)
 
-    def _known(self, images: Images, columns: Columns, chunk: list[Entry]) -> list[Row | None]:
-        known: list[Row | None] = [None] * len(chunk)
-        if images.count:
-            paths = pa.table({"place": np.arange(len(chunk)), "full_path": [self._prefix + e.path for e in chunk]})
-            found = under(images, self._root, "SELECT id, place FROM here JOIN other USING (full_path)", paths)
-            rows = conform(images.by_id.take(found["id"].to_numpy(), images.schema.names), columns.schema)
-            for place, row in zip(found["place"].to_pylist(), rows.to_pylist(), strict=True):
-                known[place] = row
-        return known
+    def _match(self, images: Images, columns: Columns, chunk: list[Entry]) -> list[Match]:
+        if not images.count:
+            return [Match(entry) for entry in chunk]
+        paths = pa.table({"place": np.arange(len(chunk)), "name": [self._prefix + entry.path for entry in chunk]})
+        name = "full_path" if self._source.loose else f"regexp_replace(full_path, '{_NAME_ENDING}', '')"
+        found = query_below(images, self._root, f"SELECT id, place FROM here JOIN other ON name = {name}", paths)
+        rows = conform(images.by_id.take(found["id"].to_numpy(), images.table.schema.names), _with_hidden(columns))
+        namesakes: list[list[Row]] = [[] for _ in chunk]
+        for place, row in zip(found["place"].to_pylist(), rows.to_pylist(), strict=True):
+            namesakes[place].append(row)
+        return [self._match_one(images, entry, rows) for entry, rows in zip(chunk, namesakes, strict=True)]
 
-    def _inspect(self, pairs: list[tuple[Entry, Row | None]]) -> list[Content | str | None]:
-        named = ((entry, self._prefix + entry.path, known) for entry, known in pairs)
-        return [inspect(entry, path, known, distrust=path in self._failed_before) for entry, path, known in named]
+    def _match_one(self, images: Images, entry: Entry, namesakes: list[Row]) -> Match:
+        """A file is known by its path. The store has the only copy of an archive's member, so that must also agree."""
+        if not namesakes or entry.data is None:
+            return Match(entry, namesakes[0] if namesakes else None)
+        digest = content_hash(entry.data)
+        for row in namesakes:
+            if row["hash"] == digest:
+                return Match(entry, row)
+        for row in namesakes:
+            is_decided = row["corrected_at"] is not None or row["split"] not in ("labeled", "unlabeled")
+            if is_decided:
+                before = resaves.thumbnails(images, np.array([row["id"]]))[0].as_py()
+                if resaves.same_picture(before, resaves.thumbnail(entry.data, row["width"], row["height"])):
+                    return Match(entry, row)
+        return Match(entry, name_taken=True)
 
-    def _commit(
-        self, images: Images, columns: Columns, results: Iterable[tuple[Entry, Row | None, Content | str | None]]
-    ) -> Images:
-        """Returns the table as this commit left it: what we know of later entries is no newer than that."""
-        rows: list[Row] = []
-        ids, kept, mended, depths, next_id = [], {}, set(), set(), images.count
-        for entry, known, content in results:
-            path = self._prefix + entry.path
+    def _inspect_all(self, matches: list[Match]) -> Iterable[list[Inspected]]:
+        def inspect_some(some: list[Match]) -> list[Inspected]:
+            located = ((entry, self._prefix + entry.path, known) for entry, known, _ in some)
+            return [inspect(entry, path, known, distrust=path in self._failed_before) for entry, path, known in located]
+
+        remote = fs.is_remote(self._prefix)
+        size = _REMOTE_TASK_ENTRIES if remote else _TASK_ENTRIES
+        tasks = (matches[start : start + size] for start in range(0, len(matches), size))
+        return map_ahead(inspect_some, tasks, fs.READERS if remote else min(cores(), 16))
+
+    def _commit(self, images: Images, columns: Columns, results: Iterable[tuple[Match, Inspected]]) -> Images:
+        """Commit these entries, and return the images that the next ones build on."""
+        commit = _Commit(images.count)
+        ids = []
+        for match, content in results:
             if isinstance(content, str):
-                self.failed.append(Failure(path, content, known["id"] if known else None))
-                ids += [known["id"]] if known else []
-                continue
-            row = self._row(entry, known, content) | columns.values(entry.metadata)
-            if content and (not known or known["hash"]):  # an image that was registered unread keeps its id
-                row |= {"id": next_id, "root": self._root.number, "path": entry.path, "blobs": self._blobs}
-                row |= dict.fromkeys(["human_label", "rejected", "corrected_at", "near_copy_of"])
-                kept[next_id], next_id = entry.data, next_id + 1
-                rows += [known | {"split": GONE, "last_split": known["split"]}] if known else []
-            if row != known:
-                rows.append(row)
-            if content and content.facts.depth:
-                depths.add((row["root"], *content.facts.depth))
-            ids.append(row["id"])
-            mended.add(path)
-            self._tally(known, row)
+                known_id = match.known["id"] if match.known else None
+                self.failed.append(Failure(self._prefix + match.entry.path, content, known_id))
+                ids += [] if known_id is None else [known_id]
+            else:
+                ids.append(self._gather(commit, columns, match, content))
 
-        for root, kind, white in sorted(depths, reverse=True):
+        for root, kind, white in sorted(commit.depths, reverse=True):
             raise_white(self._store, root, kind, white, self._reporter)
-        failures.update(self._store, self.failed, lambda failure: failure.path in mended)
-        if kept and self._blobs:
+        usable = {self._prefix + match.entry.path for match, _ in commit.seen}
+        failures.update(self._store, self.failed, lambda failure: failure.path in usable)
+        if commit.blobs and self._blobs:
             uri = self._store.uri(self._blobs)
-            tables.append(uri, pa.table([list(kept), list(kept.values())], schema=BLOBS), tables.find(uri), merge=False)
-        version = revise(images, pa.Table.from_pylist(rows, columns.schema)) if rows else None
+            blobs = pa.table([list(commit.blobs), list(commit.blobs.values())], schema=BLOBS)
+            tables.append(uri, blobs, tables.find(uri), merge=False)
+        rows = pa.Table.from_pylist(commit.rows, _with_hidden(columns)) if commit.rows else None
+        labels_left_behind = 0
+
+        def plan(newest: Images) -> Revision:
+            nonlocal labels_left_behind
+            # A person's decision in the meantime does no harm, but another source's rows would be overwritten.
+            if newest.log.syncs != images.log.syncs:
+                raise tables.Conflict("Another command added images meanwhile. Run this one again when that has ended.")
+            carried, labels_left_behind = resaves.carried_decisions(newest, commit.resaves)
+            return Revision(rows=rows, decided=[carried, self._held_out(newest, commit, carried)], command="add")
+
+        revised = revise(self._store, plan).images
         self._ids.append(np.array(ids, np.int64))
-        return Images(self._store, version) if version else images
+        self.counts["uncorrected"] += labels_left_behind
+        self._tally(revised, commit.seen)
+        return revised
 
-    def _row(self, entry: Entry, known: Row | None, content: Content | None) -> Row:
-        """What an entry's row should say, but for its metadata and any new identity."""
-        split, label = self._split or "unlabeled", entry.label
-        # A file that has been saved again keeps its place. A dataset's row with other bytes is just another image.
-        if known and (self._source.loose or content is None):
-            if self._split is None or not self._move_known or (self._keep_val and known["split"] == "val"):
-                split = known["split"]
-            # Only the user can say that a folder's name is a known image's class, or that it has none.
-            if self._split not in WITH_LABELS and not (self._source.states_labels and label is not None):
-                label = known["true_label"]
-            if label is not None and content is None and split in WITH_LABELS and known["human_label"]:
-                self.counts["overridden"] += self._split in WITH_LABELS and label != known["human_label"]
-                label = known["human_label"]
-        if split == "labeled" and label is None:
-            split = "unlabeled"
-        return (known or {}) | (content.columns() if content else {}) | {"split": split, "true_label": label}
+    def _gather(self, commit: _Commit, columns: Columns, match: Match, content: Content | None) -> int:
+        """Put an entry's row into `commit` if it has changed, and return its id."""
+        entry, known, name_taken = match
+        split, label = self._source_facts(entry, known)
+        row = (known or {}) | (content.columns() if content else {}) | self._metadata(columns, entry, known)
+        row |= {"_source_split": split, "_source_label": label}
+        if content and (not known or known["hash"]):  # an image that was registered unread keeps its id
+            if not known or self._source.loose:
+                ending = f"~{content.hash[:8]}" if name_taken else ""
+                row |= {"root": self._root.number, "path": entry.path + ending}
+            row |= {"id": commit.next_id, "blobs": self._blobs, "_twin": None}
+            commit.blobs[commit.next_id] = entry.data
+            commit.next_id += 1
+            if known:
+                row |= _label_in_place(known, row)
+                commit.rows.append(known | {"split": GONE, "last_split": known["split"]})
+                commit.resaves.append(Resave(known, row, partial(_data_of, entry, self._prefix)))
+        if row != known:
+            commit.rows.append(row)
+        if content and content.facts.depth:
+            commit.depths.add((row["root"], *content.facts.depth))
+        commit.seen.append((match, row))
+        return int(row["id"])
 
-    def _tally(self, known: Row | None, row: Row) -> None:
+    def _asked_split(self, known: Row | None) -> Split | None:
+        return self._split if known is None or self._move_known else None
+
+    def _source_facts(self, entry: Entry, known: Row | None) -> tuple[str, str | None]:
+        """Return the split and the label that the source now gives an image. A blank label erases none."""
+        asked = self._asked_split(known)
+        if known is None:
+            return _placed(asked or "unlabeled", entry.label)
+        split, label = known["_source_split"], known["_source_label"]
+        if self._is_protected(known):
+            return split, label
+        # Only the user can say that a folder's name is a known image's class.
+        if entry.label is not None and (asked in WITH_LABELS or (self._source.states_labels and self._move_known)):
+            return _placed(asked or split, entry.label)
+        if asked in WITH_LABELS and split not in WITH_LABELS:  # the pool's label may be any folder's name
+            return (split, label) if asked == "labeled" else (asked, None)
+        return _placed(asked or split, label)
+
+    def _is_protected(self, known: Row) -> bool:
+        """Return whether an image is held out, and this source is neither its own nor the labelled set it came from."""
+        asked = self._asked_split(known)
+        if known["split"] not in HELD_OUT or asked == known["split"]:
+            return False
+        return known["_source_split"] in HELD_OUT or asked not in ("labeled", None)
+
+    def _metadata(self, columns: Columns, entry: Entry, known: Row | None) -> Row:
+        """Return the entry's metadata. A blank erases nothing, and only its own source regroups a held-out image."""
+        values = {name: value for name, value in columns.values(entry.metadata).items() if value is not None}
+        if known and self._groups and self._is_protected(known):
+            return {name: value for name, value in values.items() if name not in self._groups or known[name] is None}
+        return values
+
+    def _held_out(self, images: Images, commit: _Commit, carried: pa.Table) -> pa.Table:
+        """Return the decisions that hold this source's images out, for those that have none yet."""
+        if self._split not in HELD_OUT:
+            return decisions.SCHEMA.empty_table()
+        wanted = [
+            row
+            for match, row in commit.seen
+            if self._asked_split(match.known) and not (match.known and self._is_protected(match.known))
+        ]
+        rows = pa.Table.from_pylist(wanted, pa.schema({"id": pa.int64(), "hash": pa.string()}))
+        log = pa.concat_tables([decisions.about(images, rows), carried])
+        named = decisions.in_force(log, decisions.HOLD_OUT)["id"].combine_chunks()
+        return decisions.new(decisions.HOLD_OUT, rows.filter(~pc.field("id").isin(named)), value=self._split)
+
+    def _tally(self, images: Images, seen: list[tuple[Match, Row]]) -> None:
+        if not seen:
+            return
         counts = self.counts
-        if not known or known["id"] != row["id"]:
-            counts["added"] += 1
-            counts["changed"] += bool(known)
-            if known and self._source.loose and (known["human_label"] or known["rejected"]):
-                counts["uncorrected"] += 1
-        elif known["split"] != row["split"]:
-            counts["moved"] += 1
-        else:
-            counts["known"] += 1
-            counts["relabeled"] += known["true_label"] != row["true_label"]
-            counts["elsewhere"] += self._split is None and row["split"] != "unlabeled"
-        counts["without_label"] += self._split in WITH_LABELS and row["true_label"] is None
+        classes = self._store.class_changes
+        outcomes = images.by_id.take(np.array([row["id"] for _, row in seen]), ["split", "true_label", "human_label"])
+        for ((entry, known, _), row), now in zip(seen, outcomes.to_pylist(), strict=True):
+            asked = self._asked_split(known)
+            if not known or known["id"] != row["id"]:
+                counts["added"] += 1
+                counts["changed"] += bool(known)
+            elif known["split"] != now["split"]:
+                counts["moved"] += 1
+            else:
+                counts["known"] += 1
+                counts["relabeled"] += known["true_label"] != now["true_label"]
+                counts["elsewhere"] += asked is None and now["split"] != (self._split or "unlabeled")
+            if asked and now["split"] != asked and now["split"] not in ("labeled", "unlabeled"):
+                counts[f"stay_{now['split']}"] += 1
+            if asked in WITH_LABELS and entry.label is not None:
+                label = classes.current(entry.label)
+                counts["overridden"] += now["human_label"] not in (None, label)
+                if label != entry.label:
+                    self.former_names.add(entry.label)
+            elif asked in WITH_LABELS:
+                counts["without_label"] += now["split"] not in WITH_LABELS or now["true_label"] is None
 
-    def _forget_missing(self, known_before: int) -> None:
+    def _forget_missing(self, first_new_id: int) -> None:
         """Mark the images that have left this source as gone, and forget the failures of files that have."""
         scopes = tuple(self._prefix + scope for scope in self._source.whole)
-        if known_before:
-            images, unseen = Images(self._store), np.setdiff1d(np.arange(known_before), self.ids)
-            gone = {*missing(images, self._root, scopes, unseen), *superseded(images)}
-            self.counts["gone"] = len(gone)
-            mark_gone(images, list(gone))
+        if first_new_id:
+            keep_places = self._split is None or not self._move_known
+            self.counts += departures.mark_gone(self._store, self._root, scopes, self.ids, first_new_id, keep_places)
 
         def is_stale(failure: Failure) -> bool:
             """An archive in a folder is a source of its own."""
@@ -207,19 +322,38 @@ class SourceSync:
         failures.update(self._store, self.failed, is_stale)
 
 
+def _placed(split: str, label: str | None) -> tuple[str, str | None]:
+    return "unlabeled" if split == "labeled" and label is None else split, label
+
+
+def _label_in_place(known: Row, row: Row) -> Row:
+    """Return the source's facts for a re-saved image whose label came from the held-out file that it replaced."""
+    inherited = known["split"] in HELD_OUT and row["_source_split"] == "unlabeled" and known["human_label"] is None
+    return {"_source_split": known["split"], "_source_label": known["true_label"]} if inherited else {}
+
+
+def _with_hidden(columns: Columns) -> pa.Schema:
+    return pa.schema([*columns.schema, *HIDDEN])
+
+
+def _data_of(entry: Entry, folder: str) -> bytes:
+    return entry.data or read_file(folder + entry.path)
+
+
 def _share_of_chunk(entry: Entry) -> float:
     return max(1, len(entry.data or b"") * CHUNK_ENTRIES / CHUNK_BYTES)
 
 
-def inspect(entry: Entry, path: str, known: Row | None, *, distrust: bool) -> Content | str | None:
-    """The entry's new content, or the reason why it can't be used, or None if it is as the store knows it.
+def inspect(entry: Entry, path: str, known: Row | None, *, distrust: bool) -> Inspected:
+    """Return the entry's new content, or the reason why it can't be used, or None if it is as the store knows it.
 
     A loose file of the known size and time is not read, unless we `distrust` it.
     """
     if entry.problem:
         return entry.problem
     try:
-        data, mtime = entry.data, 0
+        data = entry.data
+        mtime = 0
         if data is None:
             size, mtime = entry.stamp or _stamp(path)
             if known and not distrust and (known["file_size"], known["file_mtime"]) == (size, mtime):
@@ -237,51 +371,3 @@ def _stamp(path: str) -> tuple[int, int]:
         return fs.stamp(path)
     except OSError as error:
         raise unreadable(path, error) from None
-
-
-def under(images: Images, root: Root, select: str, other: pa.Table) -> pa.Table:
-    """Run a query over `other` and `here`: the current images below `root`, whichever source brought them."""
-    with connect() as db:
-        db.register("stored", images.table)
-        db.register("other", other)
-        roots = define(db, "roots", prefixes(images.store))
-        return db.sql(f"""
-            WITH here AS (
-                SELECT id, {roots}[root] || path AS full_path FROM stored
-                WHERE split <> '{GONE}' AND (blobs IS NULL) = {root.loose}
-                  AND starts_with(full_path, {roots}[{root.number}])
-            ) {select}""").to_arrow_table()
-
-
-def missing(images: Images, root: Root, scopes: tuple[str, ...], unseen: tables.Ids) -> list[int]:
-    """Those of `unseen` whose paths start with one of `scopes`, and which are not on disk either."""
-    if not len(unseen) or not scopes:
-        return []
-    rows = under(images, root, "FROM here SEMI JOIN other USING (id)", pa.table({"id": unseen})).to_pylist()
-    return [r["id"] for r in rows if r["full_path"].startswith(scopes) and not _exists(r["full_path"])]
-
-
-def _exists(path: str) -> bool:
-    return fs.is_file(path) if fs.is_remote(path) else os.path.lexists(path)
-
-
-def superseded(images: Images) -> list[int]:
-    """Images whose whole folder has vanished, and that have a copy in the same split elsewhere to take over."""
-    store = images.store
-    lost = [r.number for r in store.catalog.all(Root) if r.loose and not fs.is_folder(prefix(store, r))]
-    if not lost:
-        return []
-    with connect() as db:
-        db.register("stored", images.table)
-        found = db.execute(
-            f"""SELECT id FROM (FROM stored WHERE list_contains($lost, root) AND split <> '{GONE}')
-                SEMI JOIN (FROM stored WHERE NOT list_contains($lost, root)) USING (hash, split)""",
-            {"lost": lost},
-        )
-        return [image for (image,) in found.fetchall()]
-
-
-def mark_gone(images: Images, ids: list[int]) -> None:
-    if ids:
-        distinct = np.unique(ids)
-        edit(images, distinct, split=GONE, last_split=images.by_id.take(distinct, ["split"])["split"])

@@ -3,34 +3,43 @@
 import os
 import uuid
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from nslabels import fs
 from nslabels.errors import NslabelsError, listing, require
 from nslabels.options.base import Location
+from nslabels.store import tables
 from nslabels.store.catalog import Catalog
 from nslabels.store.class_changes import ClassChanges
+from nslabels.store.log_state import LogState
 from nslabels.store.records import ClassList, Header, Iteration, Manifest, Model
 
-FORMAT = 2
+FORMAT = 3
 
 
 def location_of(location: Location | None) -> str:
-    """`location`, else `$NSLABELS_STORE`, else `./nslabels.db`."""
+    """Return `location`, else `$NSLABELS_STORE`, else `./nslabels.db`."""
     place = fs.resolve(location or os.environ.get("NSLABELS_STORE") or "nslabels.db")
+    require(is_unicode(place), f"The store's path {place!a} is not valid UTF-8. Rename the folder, or name another.")
     if fs.is_remote(place):
         fs.require_bucket(place)
     return place
 
 
+def is_unicode(path: str) -> bool:
+    """Return whether a path can be stored. Python keeps the bytes of a name that is not UTF-8 as surrogates."""
+    return not any("\ud800" <= character <= "\udfff" for character in path)
+
+
 class Store:
-    """A handle on a store, which may not exist yet: nothing is written before `create`."""
+    """This is a handle on a store, which may not exist yet: nothing is written before `create`."""
 
     def __init__(self, location: Location | None = None) -> None:
         self.path = location_of(location)
         require(not fs.is_file(self.path), f"{self.path} is a file, not a store. Name a folder with --store.")
         self.catalog = Catalog(self.uri("catalog"))
+        self.found_roots: dict[tuple[int, str], str] = {}  # a cache for `images.prefix`
+        self._class_changes: ClassChanges | None = None
         if self.exists and self.header.format > FORMAT:
             raise NslabelsError(
                 f"{self.path} has format {self.header.format}, and this nslabels reads up to {FORMAT}. "
@@ -57,8 +66,7 @@ class Store:
     @property
     def writable(self) -> bool:
         """Whether this user may write here. A bucket can't be asked without writing to it, so it counts as writable."""
-        folders = self.path, f"{self.uri('catalog')}/_versions"
-        return fs.is_remote(self.path) or all(os.access(folder, os.W_OK) for folder in folders)
+        return fs.is_writable(self.path) and fs.is_writable(f"{self.uri('catalog')}/_versions")
 
     def create(self, *, demo: bool = False) -> None:
         """Make the store, unless it is there."""
@@ -80,13 +88,25 @@ class Store:
         return path.is_relative_to(self.path)
 
     def upgrade(self) -> None:
-        """Call before recording what an older release would misread. Older formats need no other change."""
+        """Mark the store with today's format. Call it before recording what an older release would misread."""
         if self.header.format < FORMAT:
             self.catalog.put(lambda: replace(self.header, format=FORMAT))
 
-    @cached_property
+    @property
     def class_changes(self) -> ClassChanges:
-        return ClassChanges()
+        """What `classes` has done, as this handle first saw it."""
+        if self._class_changes is None:
+            state = LogState.of(tables.find(self.uri("images")))
+            self._class_changes = state.classes if state else ClassChanges()
+        return self._class_changes
+
+    def follow_classes(self, changes: ClassChanges, *, own: bool = False) -> None:
+        """Take note of the newest class changes. Unless they are our `own`, the names in use must still be right."""
+        require(
+            own or self._class_changes is None or not changes.differing(self._class_changes),
+            "The classes were renamed, merged or dropped while this command ran. Run it again.",
+        )
+        self._class_changes = changes
 
     def classes(self, key: str) -> list[str]:
         """Return a stored class list, by today's names."""
@@ -103,7 +123,7 @@ class Store:
         return [iteration for iteration in self.catalog.all(Iteration) if iteration.complete]
 
     def iteration(self, number: int | None = None) -> Iteration:
-        """A complete iteration: by default the newest."""
+        """Return a complete iteration: by default the newest."""
         complete = {iteration.number: iteration for iteration in self.complete_iterations()}
         require(complete, "The pool has no complete iteration of labels yet. Run `nslabels infer` first.")
         number = max(complete) if number is None else number
@@ -114,5 +134,5 @@ class Store:
         return [manifest for manifest in self.catalog.all(Manifest) if not manifest.removed]
 
     def promoted_model(self) -> Model | None:
-        """The model that commands use when none is named."""
+        """Return the model that commands use when none is named."""
         return next((model for model in reversed(self.catalog.all(Model)) if model.promoted), None)

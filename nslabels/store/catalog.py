@@ -16,7 +16,7 @@ Kind = TypeVar("Kind", bound=Record)
 
 
 class Catalog:
-    """A snapshot of the catalogue, which catches up whenever it writes."""
+    """This is a snapshot of the catalogue, which catches up whenever it writes."""
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
@@ -36,7 +36,7 @@ class Catalog:
             self._bodies.setdefault(row["kind"], {})[row["key"]] = row["body"]
 
     def all(self, kind: type[Kind]) -> list[Kind]:
-        """Records of one kind, oldest first."""
+        """Return the records of one kind, oldest first."""
         return [self.get(kind, key) for key in self._bodies.get(_name(kind), {})]
 
     def find(self, kind: type[Kind], key: str | int) -> Kind | None:
@@ -65,7 +65,8 @@ class Catalog:
         """
         while True:
             record = make()
-            kind, body = _name(type(record)), json.dumps(asdict(record))
+            kind = _name(type(record))
+            body = json.dumps(asdict(record))
             row = pa.table({"seq": [self._length], "kind": [kind], "key": [record.key], "body": [body]})
             with suppress(tables.Conflict):
                 self._table = tables.append(self._uri, row, self._table)

@@ -22,13 +22,14 @@ def read(store: Store) -> pa.Table:
     return _rows(tables.find(store.uri("failures")))
 
 
-def update(store: Store, found: Iterable[Failure], mended: Callable[[Failure], bool] = lambda _: False) -> None:
-    """Record `found`, and forget the earlier failures that are `mended`."""
-    uri, new = store.uri("failures"), {failure.path: failure for failure in found}
+def update(store: Store, found: Iterable[Failure], is_resolved: Callable[[Failure], bool] = lambda _: False) -> None:
+    """Record `found`, and forget the earlier failures for which `is_resolved` holds."""
+    uri = store.uri("failures")
+    new = {failure.path: failure for failure in found}
     while True:
         table = tables.find(uri)
         old = {row["path"]: Failure(**row) for row in _rows(table).to_pylist()}
-        now = {path: failure for path, failure in old.items() if not mended(failure)} | new
+        now = {path: failure for path, failure in old.items() if not is_resolved(failure)} | new
         if now == old:
             return
         with suppress(tables.Conflict):
@@ -37,14 +38,14 @@ def update(store: Store, found: Iterable[Failure], mended: Callable[[Failure], b
 
 
 def describe(found: Iterable[Failure]) -> str:
-    """A sentence for a notice or an error."""
+    """Return a sentence for a notice or an error."""
     distinct = sorted({failure.path: failure for failure in found}.values())
     examples = listing((f"{failure.path} ({failure.reason})" for failure in distinct), 2)
     return f"{len(distinct):,} {'file' if len(distinct) == 1 else 'files'} could not be used: {examples}."
 
 
 def lost(found: Iterable[Failure]) -> NslabelsError:
-    """The error for when too few files are left to go on."""
+    """Return the error for when too few files are left to go on."""
     return NslabelsError(f"{describe(found)} If they have moved, add their new folder, and they will keep their ids.")
 
 

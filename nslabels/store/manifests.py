@@ -18,7 +18,7 @@ from lance.fragment import FragmentMetadata
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
 from nslabels.options.base import Location
-from nslabels.store import Store, tables
+from nslabels.store import Store, inventory, tables
 from nslabels.store.records import Manifest
 from nslabels.threads import cores, grouped, map_ahead
 
@@ -31,7 +31,7 @@ _TABLE_FOLDERS = {"data", "_transactions", "_versions"}
 
 
 class _Digest:
-    """A hash of a manifest's rows that does not depend on how they are cut into batches."""
+    """This is a hash of a manifest's rows that does not depend on how they are cut into batches."""
 
     def __init__(self) -> None:
         self._columns = [xxhash.xxh3_128() for _ in range(len(SCHEMA) + 1)]
@@ -53,7 +53,9 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lin
 
     `rows` are in id order, and have `id`, `label_id`, `conf`, `repeats` and perhaps `weight`.
     """
-    name, digest, names = f"manifest_{uuid.uuid4().hex[:12]}", _Digest(), pa.array(classes)
+    name = f"manifest_{uuid.uuid4().hex[:12]}"
+    digest = _Digest()
+    names = pa.array(classes)
     schema = SCHEMA.with_metadata({_MARK: json.dumps({"store": store.header.uuid, "table": name})})
 
     def named(some: pa.RecordBatch) -> pa.RecordBatch:
@@ -71,7 +73,9 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lin
         return table, tables.write(store.uri(name), coded)
 
     try:
-        groups, fragments, last = grouped(filter(len, rows), len, tables.FRAGMENT_ROWS // 2), [], -1
+        groups = grouped(filter(len, rows), len, tables.FRAGMENT_ROWS // 2)
+        fragments: list[FragmentMetadata] = []
+        last = -1
         # One thread is always waiting for the disk.
         with closing(map_ahead(write, groups, min(cores(), 6) + 1)) as written:
             for table, some in written:
@@ -83,6 +87,7 @@ def save(store: Store, rows: Iterable[pa.RecordBatch], classes: list[str], **lin
                     last = ids[-1]
         version = tables.pin(tables.commit(store.uri(name), fragments, schema, None))
     except BaseException:
+        inventory.forget_table(store.path, name)
         fs.remove(store.uri(name))
         raise
     store.upgrade()
@@ -102,12 +107,8 @@ def open_manifest(store: Store, manifest: Manifest) -> tables.Table:
 
 
 def check_destination(store: Store, out: Location) -> Path:
-    """Where a copy may go: a new path or an earlier copy, never other data."""
-    require("://" not in os.fspath(out), "--out is a path on this machine. The store has its own copy, wherever it is.")
-    path = Path(out).expanduser().resolve()
-    require(not store.holds(path), f"{out} is inside the store. Choose another path with --out.")
-    require(path.parent.is_dir(), f"The folder {path.parent} does not exist. Make it, or choose another --out.")
-    require(os.access(path.parent, os.W_OK), f"{path.parent} is not writable. Choose another path with --out.")
+    """Return where a copy may go: a new path or an earlier copy, never other data."""
+    path = fs.output_path(out, store.path)
     if path.exists():
         # A copy that was stopped before its first commit has folders and no version.
         begun = path.suffix == ".lance" and path.is_dir() and tables.find(str(path)) is None
@@ -133,7 +134,7 @@ def copy(store: Store, manifest: Manifest, path: Path) -> None:
 
 
 def identify(store: Store, location: Location) -> Manifest:
-    """The stored manifest that `location` is a copy of. An edited copy, or another store's, is refused."""
+    """Return the stored manifest that `location` is a copy of. An edited copy, or another store's, is refused."""
     path = fs.resolve(location)
     require(
         fs.is_folder(path) or fs.is_file(path),
@@ -165,6 +166,7 @@ def digest_of(table: tables.Table) -> str:
 
 
 def redo_command(manifest: Manifest) -> str:
+    """Return the `query` command that makes this manifest again."""
     words = ["nslabels", "query", *filter(None, [manifest.predicate]), "--iteration", str(manifest.iteration)]
     for option, value in ({"balance": manifest.balance, "max_repeat": manifest.max_repeat} | manifest.rules).items():
         if value is not None:

@@ -1,9 +1,11 @@
 """Getting images' bytes back, from where they lie or from the store, and checking that they are the same."""
 
 import os
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +23,8 @@ from nslabels.store.records import Root
 
 BLOBS = pa.schema({"id": pa.int64(), "data": pa.large_binary()})
 Whites = Mapping[str, float]
+_COLUMNS = ("id", "root", "path", "hash", "width", "height", "plain", "blobs")
+_BLOCK = 4096  # ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +42,11 @@ class Reader(Protocol):
     def read(self, ids: tables.Ids) -> list[File | Failure]: ...
 
     def crops(self, geometry: object) -> tables.ById | None:
-        """The images that the store keeps at a model's size, if any."""
+        """Return the images that the store keeps at a model's size, if any."""
 
 
 class PathReader:
-    """Reads files that are not in the store. Their ids are their places in `paths`."""
+    """This reads files that are not in the store. Their ids are their places in `paths`."""
 
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths
@@ -56,22 +60,27 @@ class PathReader:
 
 
 class ImageReader:
-    """Reads images by id. Safe to share between threads.
+    """This reads images by id, and is safe to share between threads.
 
     For `training`, an image that was registered unread fails if it turns out to be one that must not be learnt from.
     """
 
     def __init__(self, images: Images, *, training: bool = False) -> None:
-        self._store, self._training = images.store, training
-        self._images, self._rows = images, images.by_id
+        self._store = images.store
+        self._training = training
+        self._images = images
+        self._rows = images.by_id
         self._readers = ThreadPoolExecutor(fs.READERS, "nslabels")  # which starts no thread until it is used
         self._blobs: dict[str, tables.ById] = {}
+        self._blocks: dict[int, pa.Table] = {}  # the newest three
+        self._block_lock = threading.Lock()
         self.whites = {root.number: root.whites for root in images.store.catalog.all(Root)}
 
     def read(self, ids: tables.Ids) -> list[File | Failure]:
-        rows = self.locate(ids).to_pylist()
-        remote = any(row["data"] is None and fs.is_remote(row["path"]) for row in rows)
-        files = list((self._readers.map if remote else map)(lambda row: fetch(row, self.whites), rows))
+        located = self.locate(ids)
+        rows = located.to_pylist()
+        remote = pc.any(pc.and_(located["data"].is_null(), pc.starts_with(located["path"], fs.S3))).as_py()
+        files = list((self._readers.map if remote else map)(fetch, rows, repeat(self.whites)))
         return [self._screened(file) if not row["hash"] else file for row, file in zip(rows, files, strict=True)]
 
     def crops(self, geometry: object) -> tables.ById | None:
@@ -84,8 +93,8 @@ class ImageReader:
         return file
 
     def locate(self, ids: tables.Ids) -> pa.Table:
-        """What `fetch` needs of each image, with the bytes of those that the store keeps."""
-        rows = self._rows.take(ids, ["id", "root", "path", "hash", "width", "height", "plain", "blobs"])
+        """Return what `fetch` needs of each image, with the bytes of those that the store keeps."""
+        rows = self._take(ids)
         data = pa.nulls(len(ids), pa.large_binary())
         for name in rows["blobs"].unique().drop_null().to_pylist():
             if name not in self._blobs:
@@ -95,10 +104,23 @@ class ImageReader:
         path = self._images.full_paths(rows)
         return rows.drop_columns(["path", "blobs"]).append_column("path", path).append_column("data", data)
 
+    def _take(self, ids: tables.Ids) -> pa.Table:
+        """Return these images' rows. A pass in id order reads a block of them at once, since each read takes 2 ms."""
+        block = int(ids.min()) // _BLOCK if len(ids) else -1
+        if block < 0 or ids.max() // _BLOCK != block:
+            return self._rows.take(ids, _COLUMNS)
+        with self._block_lock:
+            if block not in self._blocks:
+                rows = self._rows.take(np.arange(block * _BLOCK, (block + 1) * _BLOCK), _COLUMNS)
+                self._blocks = dict(list(self._blocks.items())[-2:]) | {block: rows}
+            rows = self._blocks[block]
+        return rows.take(ids % _BLOCK)
+
 
 def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
     """Read one located image. This touches no table, so it is safe in a forked process."""
-    image, path = row["id"], row["path"]
+    image = row["id"]
+    path = row["path"]
     try:
         data = row["data"] or read_file(path)
         if row["hash"] is None:  # registered unread
@@ -117,15 +139,27 @@ def read_file(path: str) -> bytes:
             with fs.reading(path) as stream:
                 check_bytes(stream.size())
                 return bytes(stream.read())
-        with open(path, "rb", buffering=0) as file:
-            check_bytes(os.fstat(file.fileno()).st_size)
-            return file.read()
+        return _read_local(path)
     except OSError as error:
         raise unreadable(path, error) from None
 
 
+def _read_local(path: str) -> bytes:
+    """Return a file's bytes in four system calls. `open` and `read` make twice as many, for every image of a job."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        size = os.fstat(descriptor).st_size
+        check_bytes(size)
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):  # as a network mount may need
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
 def unreadable(path: str, error: OSError) -> Exception:
-    """A server that fails says nothing about the image, so the job stops rather than going on without it."""
+    """Return the error to raise. A server that fails says nothing about the image, so that stops the job."""
     if fs.is_remote(path) and not isinstance(error, FileNotFoundError):
         return NslabelsError(f"Can't read {path}: {first_line(error)} Run the same command again to carry on.")
     return BadImage(f"can't be read: {os.strerror(error.errno or 0)}")

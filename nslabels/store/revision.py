@@ -1,130 +1,146 @@
-"""Changing the `images` table: new and edited rows, and all that follows from them, in one commit."""
+"""Changing the `images` table: new rows and new decisions, with all that follows from them, in one commit."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.store import Store, tables
+from nslabels.store import Store, decisions, migration, row_updates, tables
 from nslabels.store.connection import connect
-from nslabels.store.groups import group_key
-from nslabels.store.images import SCHEMA, Images
-from nslabels.store.records import Grouping
+from nslabels.store.derivation import DERIVED, Derivation
+from nslabels.store.images import HIDDEN, Images, search_keys
+from nslabels.store.row_updates import conform
 
-_DERIVED = ["true_label", "human_label", "rejected", "corrected_at", "excluded", "selectable"]
-
-# The derived columns of each image that the written rows bear on, where they differ from what is stored.
-# An unread image has no hash, so it shares its content with nothing.
-_CHANGES = """
-WITH everything AS NOT MATERIALIZED (
-    SELECT *, false AS _written FROM (FROM stored ANTI JOIN written USING (id))
-    UNION ALL BY NAME SELECT *, true AS _written FROM written
-), marked AS NOT MATERIALIZED (
-    SELECT id, hash, split, last_split, true_label, human_label, rejected, corrected_at, near_copy_of, excluded,
-           _written, grouped, _written OR grouped OR excluded = 'group' AS affected
-    FROM (SELECT {in_held_out_group} AS grouped, {ours} FROM everything)
-), touched AS (
-    SELECT hash FROM marked WHERE affected UNION SELECT hash FROM stored SEMI JOIN written USING (id)
-), related AS MATERIALIZED (
-    FROM marked WHERE affected OR hash IN (FROM touched WHERE hash IS NOT NULL)
-), contents AS (
-    SELECT hash, bool_or(split IN ('val', 'test')) AS held_out, bool_or(split = 'labeled') AS labeled,
-           bool_or(split = 'retired') AS retired, bool_or(grouped AND split <> 'gone') AS grouped,
-           bool_or(last_split IN ('val', 'test')) AS was_held_out,
-           bool_or(near_copy_of IS NOT NULL) AS near_copy,
-           min(id) FILTER (split = 'unlabeled') AS first_in_pool, max(corrected_at) AS corrected_at,
-           arg_max_null(human_label, corrected_at) AS human_label, arg_max(rejected, corrected_at) AS rejected
-    FROM related WHERE hash IS NOT NULL GROUP BY hash
-), derived AS (
-    SELECT id, _written, r.excluded AS was_excluded, r.corrected_at AS was_corrected_at, split, true_label,
-           if(c.hash IS NULL, r.human_label, c.human_label) AS new_label,
-           coalesce(c.rejected, r.rejected) AS new_rejected, coalesce(c.corrected_at, r.corrected_at) AS new_time,
-           CASE WHEN split IN ('gone', 'retired') THEN NULL
-                WHEN new_rejected THEN 'rejected'
-                WHEN split IN ('val', 'test') THEN NULL
-                WHEN held_out OR ((labeled OR was_held_out) AND split = 'unlabeled') THEN 'leak'
-                WHEN split = 'unlabeled' AND near_copy THEN 'near-copy'
-                WHEN r.grouped OR c.grouped THEN 'group'
-                WHEN split = 'labeled' THEN NULL
-                WHEN retired THEN 'retired'
-                WHEN id > first_in_pool THEN 'copy' END AS new_excluded
-    FROM related r LEFT JOIN contents c ON r.hash = c.hash
-)
-SELECT id, if(split IN ('labeled', 'val', 'test'), coalesce(new_label, true_label), true_label) AS true_label,
-       new_label AS human_label, new_rejected AS rejected, new_time AS corrected_at, new_excluded AS excluded,
-       split = 'unlabeled' AND new_excluded IS NULL AS selectable
-FROM derived
-WHERE _written OR new_excluded IS DISTINCT FROM was_excluded OR new_time IS DISTINCT FROM was_corrected_at
-ORDER BY id
-"""
+__all__ = ["Revision", "conform", "mark_near_copies", "revise", "upgraded"]
 
 
-def revise(images: Images, rows: pa.Table) -> int | None:
-    """Commit whole `rows`: each replaces the row of its id, or is new if its id is the next one.
+@dataclass(frozen=True, kw_only=True)
+class Revision:
+    """These are the changes of one commit."""
 
-    Their schema becomes the table's, so it may add metadata columns and widen their types. Exclusions and
-    corrections follow content within the same commit, so no reader ever sees a val image without them.
-    Returns the new version, if anything changed.
+    # Whole rows as a source has them. Each replaces the row of its id, or is new if its id is the next one. They may
+    # add metadata columns and widen their types. Of the derived columns, only a `split` of gone is read.
+    rows: pa.Table | None = None
+    decided: Sequence[pa.Table] = ()
+    command: str = ""  # that made the decisions
+    twins: pa.Table | None = None  # `id` and `_twin`
+    recheck: tables.Ids = field(default_factory=lambda: np.empty(0, np.int64))  # images to derive again
+    regroup: bool = False  # a column has become a grouping
+
+
+@dataclass(frozen=True)
+class Revised:
+    images: Images  # as the commit left them
+    batch: int | None  # of its decisions, if it had any
+
+
+def revise(store: Store, plan: Callable[[Images], Revision]) -> Revised:
+    """Commit the revision that `plan` returns. It sees the newest images, and is called again if those change first.
+
+    Splits, labels and exclusions follow within the same commit, so no reader ever sees a val image without them.
     """
-    rows = rows.sort_by("id")
-    changes = _changes(images, rows)
-    changed = changes["id"].to_numpy()
-    if not len(changed):
-        return None
-    positions = images.by_id.positions(changed[changed < images.count]) if images.count else np.empty(0, int)
-    retyped = images.schema.types != rows.schema.types[: len(images.schema)]
-    edited = rows.filter(pc.less(rows["id"], images.count))
-
-    fragments, start = [], 0
-    for fragment in [] if images.stored is None else images.stored.get_fragments():
-        end = start + fragment.count_rows()
-        if retyped or ((positions >= start) & (positions < end)).any():
-            tables.require_intact(images.uri, images.table, [fragment.metadata])
-            replaced = _overlaid(conform(fragment.to_table(), rows.schema), edited, rows.schema.names)
-            fragments += tables.write(images.uri, _overlaid(replaced, changes, _DERIVED))
-        else:
-            fragments.append(fragment.metadata)
-        start = end
-    if len(rows) > len(edited):
-        fragments += tables.write(images.uri, _overlaid(rows.slice(len(edited)), changes, _DERIVED))
-    return tables.commit(images.uri, fragments, rows.schema, images.stored).version
+    while True:
+        images = upgraded(store)
+        revision = plan(images)
+        with suppress(tables.Conflict):
+            return _commit(images, revision)
 
 
-def edit(images: Images, ids: tables.Ids, **values: object) -> None:
-    """Set columns of these images, each to one value or to an array of them."""
-    rows = images.by_id.take(ids, images.schema.names)
-    for name, value in values.items():
-        field = rows.schema.field(name)
-        column = value if isinstance(value, pa.Array | pa.ChunkedArray) else pa.repeat(value, len(rows))
-        rows = rows.set_column(rows.schema.get_field_index(name), field, column.cast(field.type))
-    revise(images, rows)
+def upgraded(store: Store) -> Images:
+    """Return the newest images for a writer, having moved an older format's decisions to the log."""
+    store.catalog.refresh()
+    images = Images(store)
+    while not images.has_log:
+        with suppress(tables.Conflict):
+            migration.migrate(images)
+            images = Images(store)
+            decided = decisions.read(images)["id"].to_numpy()
+            _commit(images, Revision(recheck=decided, regroup=True))
+        images = Images(store)
+    return images
 
 
 def mark_near_copies(store: Store, ids: tables.Ids, twins: tables.Ids) -> None:
-    """Record that each of `ids` looks like the held-out image at its place in `twins`."""
-    edit(Images(store), ids, near_copy_of=pa.array(twins))
+    """Record that each of `ids` looks like the image at its place in `twins`, or like none if that is -1."""
+    marks = pa.table({"id": ids, "_twin": pa.array(twins, pa.int64(), mask=twins < 0)}).sort_by("id")
+
+    def plan(images: Images) -> Revision:
+        stored = images.by_id.take(marks["id"].to_numpy(), ["_twin"])["_twin"]
+        return Revision(twins=marks.filter(pc.not_equal(stored.fill_null(-1), marks["_twin"].fill_null(-1))))
+
+    if len(ids):
+        revise(store, plan)
 
 
-def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    """`rows` in `schema`, with nulls for the columns that they lack."""
-    columns = [rows[f.name] if f.name in rows.column_names else pa.nulls(len(rows)) for f in schema]
-    return pa.table([column.cast(f.type, safe=False) for column, f in zip(columns, schema, strict=True)], schema=schema)
+def _commit(images: Images, revision: Revision) -> Revised:
+    store = images.store
+    written = _written_rows(images, revision)
+    batch = pa.concat_tables([decisions.SCHEMA.empty_table(), *revision.decided])
+    if not (len(written) or len(batch) or len(revision.recheck) or revision.regroup):
+        return Revised(images, None)
+    store.upgrade()
+    state = images.log
+    if revision.rows is not None and len(revision.rows):
+        state = replace(state, syncs=state.syncs + 1)
+    held_out_changed = revision.regroup
+    if len(batch):
+        undone = decisions.read(images, {"decision": batch["undoes"].drop_null().combine_chunks()})
+        actions = {*batch["action"].unique().to_pylist(), *undone["action"].unique().to_pylist()}
+        held_out_changed |= decisions.HOLD_OUT in actions
+        batch = decisions.append(images, batch, revision.command)
+        number = batch["batch"][0].as_py()
+        state = replace(state, batch=number, abandoned=[*state.abandoned, *range(state.batch + 1, number)])
+        if actions.intersection(decisions.CLASS_ACTIONS):
+            earlier = decisions.with_actions(images, *decisions.CLASS_ACTIONS)
+            state = replace(state, classes=decisions.class_changes(pa.concat_tables([earlier, batch])))
 
-
-def _changes(images: Images, rows: pa.Table) -> pa.Table:
-    keys = [group_key(g.column) for g in images.store.catalog.all(Grouping) if g.column in rows.column_names]
-    tests = [f"{key} IN (SELECT {key} FROM everything WHERE split IN ('val', 'test'))" for key in keys]
     with connect() as db:
-        db.register("stored", rows.slice(0, 0) if images.stored is None else images.stored)
-        db.register("written", rows)
-        grouped, ours = f"({' OR '.join(['false', *tests])}) IS TRUE", ", ".join(["_written", *SCHEMA.names])
-        return db.sql(_CHANGES.format(in_held_out_group=grouped, ours=ours)).to_arrow_table()
+        derivation = Derivation(db, images, written, batch)
+        changes = derivation.changes(state.classes, revision.recheck, held_out_changed=held_out_changed)
+    if not len(changes) and state == images.log:
+        return Revised(images, None)
+    ids = changes["id"].to_numpy()
+    rows = _with_columns(_whole_rows(images, ids, written), changes, DERIVED).replace_schema_metadata(state.metadata())
+    positions = images.by_id.positions(ids) if images.count else np.full(len(ids), -1)
+    table = row_updates.commit(images.uri, images.stored, rows, positions)
+    store.follow_classes(state.classes, own=True)
+    with suppress(tables.Conflict):  # the next writer will do it
+        table = tables.compact(images.uri, table)
+    return Revised(Images(store, table.version), state.batch if len(batch) else None)
 
 
-def _overlaid(rows: pa.Table, newer: pa.Table, names: list[str]) -> pa.Table:
-    at = pc.index_in(rows["id"], newer["id"])
-    if at.null_count < len(at):
-        for name in names:
-            field = rows.schema.field(name)
-            column = pc.if_else(at.is_valid(), newer[name].cast(field.type).take(at), rows[name])
-            rows = rows.set_column(rows.schema.get_field_index(name), field, column)
+def _written_rows(images: Images, revision: Revision) -> pa.Table:
+    """Return the revision's whole rows in id order, in the schema that the table is to have."""
+    stored = pa.schema([*images.schema, *HIDDEN]) if images.stored is None else images.stored.schema.remove_metadata()
+    if revision.twins is not None and len(revision.twins):
+        rows = images.by_id.take(revision.twins["id"].to_numpy(), stored.names)
+        return _with_columns(rows, revision.twins, ["_twin"])
+    if revision.rows is None:
+        return stored.empty_table()
+    # Lance knows a column by its place, so new ones go last.
+    fields = {field.name: field for field in [*stored, *revision.rows.schema]}
+    rows = conform(revision.rows.sort_by("id"), pa.schema(fields.values()))
+    ids = rows["id"].to_numpy()
+    columns = {"_name_key": search_keys(rows["path"]), "_hash_key": search_keys(rows["hash"])}
+    if (ids < images.count).any():  # a near-copy may have been marked since the source's rows were read
+        columns["_twin"] = images.by_id.take(ids, ["_twin"])["_twin"]
+    return _with_columns(rows, pa.table(columns), list(columns))
+
+
+def _whole_rows(images: Images, ids: tables.Ids, written: pa.Table) -> pa.Table:
+    """Return every column for `ids`, which are in order and include all that are `written`."""
+    if len(ids) == len(written):
+        return written
+    others = np.setdiff1d(ids, written["id"].to_numpy(), assume_unique=True)
+    stored = conform(images.by_id.take(others, images.table.schema.names), written.schema)
+    return pa.concat_tables([written, stored]).sort_by("id")
+
+
+def _with_columns(rows: pa.Table, values: pa.Table, names: list[str]) -> pa.Table:
+    for name in names:
+        index = rows.schema.get_field_index(name)
+        rows = rows.set_column(index, rows.schema.field(index), values[name].cast(rows.schema.types[index]))
     return rows

@@ -19,7 +19,7 @@ _BOOL = pa.bool_()
 
 def iterations(store: Store) -> pa.Table:
     columns = {"iteration": _INT, "complete": _BOOL, "teacher": _TEXT, "images": _INT, "num_classes": _INT}
-    columns |= {"top_k": _INT, "precision": _TEXT, "preprocessing": _TEXT, "teacher_digest": _TEXT}
+    columns |= {"top_k": _INT, "precision": _TEXT, "runtime": _TEXT, "preprocessing": _TEXT, "teacher_digest": _TEXT}
     columns |= {"table_name": _TEXT, "images_version": _INT}
     records = [record for record in store.catalog.all(Iteration) if not record.removed]
     sizes = {key: len(store.classes(key)) for key in {record.classes for record in records}}

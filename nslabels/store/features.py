@@ -42,6 +42,7 @@ class Features(Record):
     flops: int  # of one image's forward pass
     precision: str = ""  # this and the next are set once the table has rows
     table: str = ""
+    runtime: str = ""  # what made its first rows: torch, torch.compile or openvino
 
     @property
     def key(self) -> str:

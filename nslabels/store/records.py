@@ -84,6 +84,7 @@ class Iteration(Numbered):
     teacher_parameters: int = 0
     preprocessing: dict[str, Any] = field(default_factory=dict)
     precision: str = ""
+    runtime: str = ""  # what ran the teacher's network: torch, torch.compile or openvino
     classes: str  # a ClassList's key
     top_k: int
     previous: int | None  # the iteration that prev_label, prev_conf and flips look back on

@@ -164,14 +164,20 @@ def test_another_teacher_does_not_resume_it(taught, monkeypatch):
     assert (result.iteration, result.resumed, result.images) == (3, 0, 120)
 
 
+@pytest.fixture
+def torch_compiles(monkeypatch):
+    """Have the CPU take a GPU's way of compiling."""
+    monkeypatch.setattr(backend.Backend, "compiler", backend.FastPath.COMPILED)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_compiled_labels_equal_eager_ones(taught):
+def test_compiled_labels_equal_eager_ones(taught, torch_compiles):
     result = nslabels.infer(compile=True, batch_size=32)
     assert result.notes == ["Compiling the model, which this job is long enough to repay."]
     assert rows("SELECT count(*), max(tv) < 1e-2 FROM drift(1, 2)") == [(120, True)]
 
 
-def test_a_failed_compilation_falls_back(taught, monkeypatch):
+def test_a_failed_compilation_falls_back(taught, torch_compiles, monkeypatch):
     def no_compiler(*_):
         raise RuntimeError("no C++ compiler")
 

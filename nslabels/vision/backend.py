@@ -1,7 +1,9 @@
-"""The forms in which a network runs: plain, folded, in half precision, compiled. And whether compiling pays."""
+"""The forms in which a network runs: plain, folded, in half precision, compiled, in OpenVINO. And which of them pay."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nslabels.errors import require
 from nslabels.progress import Reporter
-from nslabels.vision import winograd
+from nslabels.vision import cpu_runtime
 from nslabels.vision.device import DTYPES, autocast, forked_rng
 from nslabels.vision.fast_paths import (
     FP32_LIMIT,
@@ -25,19 +27,26 @@ from nslabels.vision.fast_paths import (
 )
 from nslabels.vision.fuse_conv_bn import folded
 from nslabels.vision.hardware import hardware, is_out_of_memory, power_of_two_below
+from nslabels.vision.loader import workers
 from nslabels.vision.preprocessing import Normalize, Preprocessing
 
 Forward = Callable[[Tensor], Tensor]
 COMPILING = "Compiling the model, which this job is long enough to repay."
 CALLS_TO_REPLAY = 3  # torch runs a CUDA graph's code once, records it in the second call, and then replays it
-_NETWORK_PATHS = frozenset({FastPath.FOLDING, FastPath.HALF, FastPath.WINOGRAD, FastPath.COMPILED})
+_ONE_SHAPE_PATHS = frozenset({FastPath.COMPILED, FastPath.OPENVINO})
+_NETWORK_PATHS = _ONE_SHAPE_PATHS | {FastPath.FOLDING, FastPath.HALF}
+_NEVER_COMPILE_BELOW = 500  # images
+# Converting to OpenVINO takes a second or two, and saves a third to a half of torch's time on this many FLOPs.
+_OPENVINO_FROM = 2e12
+_MIN_FLOPS_A_PIXEL = 2e4  # a smaller network is no faster, since its time goes on moving memory
 
 
 class Backend:
     """Runs a network for inference on one device, with any set of fast paths.
 
     Another way to run networks is one more `FastPath`, offered in `candidates` and built in `_build`. Unless the
-    backend is `frozen`, torch reuses its compiled code for any later network of the same architecture.
+    backend is `frozen`, torch reuses its compiled code for any later network of the same architecture, and a
+    conversion to OpenVINO is not cached, since those weights will not come again.
     """
 
     def __init__(
@@ -55,27 +64,52 @@ class Backend:
     ) -> None:
         self._plain = nn.Sequential(Normalize(view).eval(), network)
         self._plain.training = False  # `eval` would change the caller's network
-        self._size = view.size
+        self._network = network
+        self._view = view
         self._device = device
         self._precision = precision
         self._reporter = reporter
         self._name = name
         self._batch_size = batch_size  # lower once the device has run out of memory
         self._frozen = frozen
+        self._threads = torch.get_num_threads()  # asked for now, since a worker thread would give only its share
+        self._workers = workers()
         in_head = {module for part in head for module in part.modules()}
         self._head_names = {name for name, module in self._plain.named_modules() if module in in_head}
         self._built: dict[Paths, Forward] = {}
 
     def candidates(self) -> Candidates:
-        """Return the paths that cost next to nothing to set up, which are all but compilation."""
+        """Return the paths that cost next to nothing to set up, which are all but the `compiler`."""
         has_norms = any(isinstance(module, nn.BatchNorm2d) for module in self._plain.modules())
-        half = self._precision != "fp32"
-        suits_winograd = self._device.type == "cpu" and not half and any(map(winograd.suits, self._plain.modules()))
+        (other_compiler,) = _ONE_SHAPE_PATHS - {self.compiler}
         return {
             FastPath.FOLDING: None if has_norms else "the model has no batch norm",
-            FastPath.HALF: None if half else "the precision is fp32",
-            FastPath.WINOGRAD: None if suits_winograd else "it is for wide convolutions in fp32, on a CPU with AVX2",
+            FastPath.HALF: None if self._precision != "fp32" else "the precision is fp32",
+            other_compiler: f"it is not used on {self._device.type}",
         }
+
+    @property
+    def compiler(self) -> FastPath:
+        """The fastest way to run a network on this device, which takes time to set up."""
+        return FastPath.OPENVINO if self._device.type == "cpu" else FastPath.COMPILED
+
+    def repays_compiling(self, precision: str, total: int, remaining: int) -> bool:
+        """Return whether the `compiler` pays for a job of `total` images, of which `remaining` are still to do."""
+        if self.compiler is FastPath.OPENVINO:
+            # It is quick to set up, so a resumed job goes on as it began.
+            return total * max(self.rough_flops, _MIN_FLOPS_A_PIXEL * math.prod(self._view.size)) > _OPENVINO_FROM
+        if remaining < _NEVER_COMPILE_BELOW:
+            return False
+        return worth_compiling(self._device, precision, self._flops * remaining, training=False)
+
+    @cached_property
+    def rough_flops(self) -> float:
+        """One image's FLOPs, within a factor of three for the usual networks. Counting them would cost a pass."""
+        return sum(map(torch.numel, self._network.parameters())) * math.prod(self._view.size) / 100
+
+    @cached_property
+    def _flops(self) -> int:
+        return count_flops(self._network, self._view.input_size)
 
     def run(self, paths: Paths, pixels: Tensor) -> Tensor:
         """Return the float32 outputs for (n, 3, h, w) pixels on the device, on the 0 to 255 scale."""
@@ -92,7 +126,7 @@ class Backend:
 
     def eager(self, paths: Paths) -> nn.Module:
         """Return a copy of the network on the device, which takes pixels on the 0 to 255 scale."""
-        result: Any = folded(self._plain, self._size) if FastPath.FOLDING in paths else copy.deepcopy(self._plain)
+        result: Any = folded(self._plain, self._view.size) if FastPath.FOLDING in paths else copy.deepcopy(self._plain)
         result.eval().requires_grad_(False)
         if FastPath.HALF in paths:
             for name, module in list(result.named_modules()):
@@ -101,14 +135,12 @@ class Backend:
                 elif type(module) in (nn.Conv2d, nn.Linear):
                     module.to(DTYPES[self._precision])  # or autocast converts the weights again for every batch
         on_device: nn.Module = result.to(self._device, memory_format=torch.channels_last)
-        if FastPath.WINOGRAD in paths:
-            winograd.use_in(on_device)
         return on_device
 
     def _run_batch(self, paths: Paths, pixels: Tensor, size: int) -> Tensor:
         # A new shape would be compiled or tuned for again, so a short batch is filled up.
         count = len(pixels)
-        if FastPath.COMPILED in paths:
+        if paths & _ONE_SHAPE_PATHS:
             wanted = size
         elif hardware(self._device).tunes_each_shape:
             wanted = size if count > size // 8 else size // 8  # two shapes, so that a few images stay cheap
@@ -116,6 +148,8 @@ class Backend:
             wanted = count
         if count < wanted:
             pixels = torch.cat([pixels, pixels.new_zeros(wanted - count, *pixels.shape[1:])])
+        if FastPath.OPENVINO in paths:
+            paths -= {FastPath.FOLDING}  # which it always does
         forward = self._forward(paths & _NETWORK_PATHS)
         with autocast(self._device, self._precision if FastPath.HALF in paths else "fp32"):
             outputs = forward(pixels.contiguous(memory_format=torch.channels_last))
@@ -129,7 +163,14 @@ class Backend:
             self._built = dict(list(self._built.items())[-1:]) | {paths: forward}
         return forward
 
+    @cached_property
+    def _graph(self) -> Any:
+        return cpu_runtime.convert(_for_trial(self._plain), self._view.size, keep=self._frozen)
+
     def _build(self, paths: Paths) -> Forward:
+        if FastPath.OPENVINO in paths:
+            precision = self._precision if FastPath.HALF in paths else "fp32"
+            return cpu_runtime.Runner(self._graph, self._batch_size, precision, self._threads, self._workers)
         if FastPath.COMPILED in paths:
             return _compile(self.eager(paths), frozen=self._frozen, graphs=True)
         if not paths and self._device.type == "cpu":

@@ -17,7 +17,7 @@ from nslabels.progress import Reporter
 from nslabels.store.failures import Failure
 from nslabels.store.reader import Reader
 from nslabels.store.tables import Ids
-from nslabels.vision.backend import CALLS_TO_REPLAY, COMPILING, Backend, Forward, count_flops, worth_compiling
+from nslabels.vision.backend import CALLS_TO_REPLAY, COMPILING, Backend, Forward
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import to_device
 from nslabels.vision.fast_paths import PLAIN, Candidates, FastPath, FastPaths, Paths, Rows, note_once
@@ -28,7 +28,6 @@ from nslabels.vision.sample import SHARE, Sample, loading_candidates
 
 # No batch spans two blocks of ids, so an image's batch does not depend on where a job began.
 BLOCK = 4096
-_NEVER_COMPILE_BELOW = 500  # images
 _SHORT_JOB_SAMPLE = 16  # images to check on, if the network is small enough
 _MAX_SAMPLE = 64
 
@@ -70,7 +69,6 @@ class Encoder:
         self.precision = precision  # fp32, once half precision has failed its check
         self.batch_size = batch_size or hardware(device).batch_size(preprocessing.size)
         self.paths = FastPaths(reporter)
-        self._network = network
         self._hardware = hardware(device)
         self._backend = Backend(
             network,
@@ -89,6 +87,13 @@ class Encoder:
         self.sample: Sample | None = None  # the images that the paths were checked on
         self._expected = np.empty(0, np.float32)  # the plain path's answer for it
 
+    @property
+    def runtime(self) -> str:
+        """What runs the network, once `prepare` has chosen it: torch, torch.compile or openvino."""
+        if FastPath.OPENVINO in self.paths.in_use:
+            return "openvino"
+        return "torch.compile" if FastPath.COMPILED in self.paths.in_use else "torch"
+
     @cached_property
     def exact(self) -> nn.Module:
         """The network from pixels on the 0 to 255 scale to its outputs, eagerly and in fp32."""
@@ -100,16 +105,21 @@ class Encoder:
         Each path is checked against the plain one on a few of the images. `encode` does this itself. Call it first
         where a job is many calls of `encode`, or records its `precision`.
         """
+        remaining = len(ids) if count is None else count
+        compiler = self._backend.compiler
         if self.sample is None:
             self.sample = Sample.draw(files, self.preprocessing, self.device, ids, self._sample_size(len(ids)))
             if self.sample is None:
                 return
             candidates = self._backend.candidates() | loading_candidates(self.device, self._reporter)
+            if compiler is FastPath.OPENVINO and self._should_compile(len(ids), remaining):
+                candidates = {compiler: None} | candidates  # first, so that torch's forms are never built
             self._check(candidates, self.sample.pixels)
             self.sample.rule_out_unseen(self.paths)
-        if FastPath.COMPILED not in self.paths.checks and self._should_compile(len(ids) if count is None else count):
-            note_once(self._reporter, COMPILING)
-            self.paths.check({FastPath.COMPILED: None}, partial(self._trial, self.sample.pixels), self._expected)
+        if compiler not in self.paths.checks and self._should_compile(len(ids), remaining):
+            if compiler is FastPath.COMPILED:
+                note_once(self._reporter, COMPILING)
+            self.paths.check({compiler: None}, partial(self._trial, self.sample.pixels), self._expected)
 
     def edges(self, ids: Ids) -> Ids:
         """Return where in `ids`, which are sorted, each batch starts and the last one ends."""
@@ -137,7 +147,7 @@ class Encoder:
         if not self.paths.checks:
             self._check(self._backend.candidates(), lambda _: pixels[: self._sample_size(len(pixels))])
         parts = pixels.to(self.device).split(self.batch_size)
-        run = map if self._hardware.runs_ahead else in_parallel
+        run = map if self._hardware.runs_ahead or len(parts) == 1 else in_parallel
         return np.concatenate(list(run(lambda some: self._start(Batch.of(some))().rows, parts)))
 
     def plain_answers(self, pixels: Tensor) -> Rows:
@@ -155,10 +165,8 @@ class Encoder:
     # Choosing the fast paths
 
     def _sample_size(self, count: int) -> int:
-        # Counting the FLOPs would cost a pass itself. This is within a factor of three for the usual networks.
-        flops = sum(map(torch.numel, self._network.parameters())) * math.prod(self.preprocessing.size) / 100
         budget = math.inf if self.paths.thorough else self._hardware.check_flops
-        affordable = min(_SHORT_JOB_SAMPLE, budget / max(1, flops))
+        affordable = min(_SHORT_JOB_SAMPLE, budget / max(1, self._backend.rough_flops))
         return int(np.clip(max(affordable, count * SHARE), 2, _MAX_SAMPLE))
 
     def _check(self, candidates: Candidates, pixels: Callable[[Paths], Tensor]) -> None:
@@ -168,14 +176,10 @@ class Encoder:
             self.precision = "fp32"
         self._hardware.configure()  # only now, or cuDNN would tune itself for the sample too
 
-    def _should_compile(self, count: int) -> bool:
-        if self._compile is not None or count < _NEVER_COMPILE_BELOW:
-            return bool(self._compile)
-        return worth_compiling(self.device, self.precision, self._flops * count, training=False)
-
-    @cached_property
-    def _flops(self) -> int:
-        return count_flops(self._network, self.preprocessing.input_size)
+    def _should_compile(self, total: int, remaining: int) -> bool:
+        if self._compile is not None:
+            return self._compile
+        return self._backend.repays_compiling(self.precision, total, remaining)
 
     @torch.no_grad()
     def _trial(self, load: Callable[[Paths], Tensor], paths: Paths) -> Rows:

@@ -23,12 +23,12 @@ class FastPath(Enum):
 
     FOLDING = "batch-norm folding"
     HALF = "half precision"
-    WINOGRAD = "Winograd convolution"
     REDUCED = "reduced-size decoding"
     LIBJPEG = "torchcodec's JPEG decoder"
     NVJPEG = "nvJPEG"
     KERNEL = "the resize kernel"
     COMPILED = "compilation"
+    OPENVINO = "OpenVINO"
 
 
 Paths = frozenset[FastPath]

@@ -41,6 +41,7 @@ class Teacher:
     parameters: int = 0
     preprocessing: dict[str, Any] = field(default_factory=dict)
     precision: str = ""
+    runtime: str = ""  # what ran its network, if any did
 
     @classmethod
     def of(cls, classifier: Classifier) -> "Teacher":
@@ -56,7 +57,7 @@ class Teacher:
 class LabelSource(Protocol):
     @property
     def teacher(self) -> Teacher:
-        """Its precision is settled only by `prepare`."""
+        """Its precision and runtime are settled only by `prepare`."""
 
     def available(self, ids: Ids) -> Ids:
         """Return those of `ids` that are worth asking for."""
@@ -79,7 +80,8 @@ class NetworkSource:
 
     @property
     def teacher(self) -> Teacher:
-        return replace(Teacher.of(self._predictor.classifier), precision=self._predictor.precision)
+        predictor = self._predictor
+        return replace(Teacher.of(predictor.classifier), precision=predictor.precision, runtime=predictor.runtime)
 
     def available(self, ids: Ids) -> Ids:
         return ids

@@ -5,10 +5,10 @@ Results differ from torch's by about 1e-5 of the largest, so it is for fp32 only
 """
 
 import math
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 _MIN_CHANNELS = 64  # below which the transforms cost more than they save
@@ -73,24 +73,3 @@ def convolve(x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
     places = torch.arange(len(squares)).view(4, 4, count, down, across).permute(2, 3, 0, 4, 1)
     y = squares.index_select(0, places.reshape(count, 4 * down, 4 * across)[:, :height, :width].flatten())
     return (y if bias is None else y.add_(bias)).view(count, height, width, outputs).permute(0, 3, 1, 2)
-
-
-def suits(module: nn.Module) -> TypeGuard[nn.Conv2d]:
-    """Return whether `use_in` would change this module."""
-    if type(module) is not nn.Conv2d or module.padding_mode != "zeros":
-        return False
-    return suits_layer(module.weight, module.stride, module.padding, module.dilation, module.groups)
-
-
-def use_in(network: nn.Module) -> None:
-    """Change a network for inference on a CPU. The weights are transformed once, so they must not change later."""
-    for conv in filter(suits, network.modules()):
-        conv.filters = nn.Buffer(transformed(conv.weight))
-        conv.__class__ = _Fixed  # rather than a wrapper, since a network may read its layers' attributes
-
-
-class _Fixed(nn.Conv2d):
-    filters: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self.filters, self.bias) if suits_map(x, self.weight) else super().forward(x)

@@ -1,0 +1,164 @@
+"""OpenVINO behind the inference pipeline: the same answers, its cache, its fallback, and no telemetry."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import nslabels
+from helpers import CPU, rows, view
+from nslabels.progress import Reporter
+from nslabels.vision import cpu_runtime
+from nslabels.vision.backbone import _Layers
+from nslabels.vision.backend import Backend
+from nslabels.vision.fast_paths import PLAIN, FastPath
+
+OPENVINO = frozenset({FastPath.OPENVINO})
+PIXELS = torch.randint(256, (5, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+TINY_VIT = {"img_size": 32, "patch_size": 8, "depth": 2, "embed_dim": 48}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "nslabels" / "openvino"
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    calls, trace = [], cpu_runtime._trace
+    monkeypatch.setattr(cpu_runtime, "_trace", lambda *arguments: calls.append(1) or trace(*arguments))
+    return calls
+
+
+def create(name="nsnet16", seed=0, **options):
+    torch.manual_seed(seed)
+    return timm.create_model(name, **options).eval()
+
+
+def backend_of(network, precision="fp32", preprocessing=None, **options):
+    return Backend(network, preprocessing or view(32), CPU, precision, Reporter(), name="it", batch_size=4, **options)
+
+
+@torch.no_grad()
+def agrees(backend):
+    ours, plain = backend.run(OPENVINO, PIXELS), backend.run(PLAIN, PIXELS)
+    return ours.shape == plain.shape and (ours - plain).abs().max() < 1e-4 * plain.abs().max()
+
+
+@pytest.mark.parametrize(("name", "options"), [("test_efficientnet", {}), ("vit_tiny_patch16_224", TINY_VIT)])
+def test_every_layer_of_a_backbone_agrees_in_whole_and_short_batches(name, options):
+    assert agrees(backend_of(_Layers(create(name, **options))))
+
+
+def test_half_precision_leaves_the_logits_all_their_digits():
+    logits = backend_of(create(num_classes=50), "bf16").run(OPENVINO | {FastPath.HALF}, PIXELS)
+    assert (logits.bfloat16() != logits).float().mean() > 0.9
+
+
+def test_it_is_chosen_by_the_size_of_the_job():
+    with torch.device("meta"):
+        backend = backend_of(timm.create_model("resnet50"), preprocessing=view(224))
+    assert not backend.repays_compiling("fp32", 50, 50) and backend.repays_compiling("fp32", 1000, 1)
+
+
+def test_a_conversion_is_reused_for_the_same_network_only(traces, cache):
+    assert agrees(backend_of(create())) and agrees(backend_of(create())) and len(traces) == 1
+    assert agrees(backend_of(create(seed=1))) and len(traces) == 2
+    tokens, means = (create("vit_tiny_patch16_224", **TINY_VIT) for _ in range(2))
+    means.global_pool = "avg"
+    assert agrees(backend_of(tokens)) and agrees(backend_of(means)) and len(traces) == 4
+    assert agrees(backend_of(create(seed=2), frozen=False)) and len(list(cache.iterdir())) == 4
+
+
+@pytest.mark.parametrize("file", ["model.xml", "model.bin"])
+def test_a_damaged_conversion_is_made_again(traces, cache, file):
+    assert agrees(backend_of(create()))
+    (entry,) = cache.iterdir()
+    (entry / file).write_bytes((entry / file).read_bytes()[:100])
+    assert agrees(backend_of(create())) and agrees(backend_of(create())) and len(traces) == 2
+
+
+def test_the_cache_drops_the_least_recently_used_and_may_be_unwritable(cache, traces, monkeypatch):
+    agrees(backend_of(create()))
+    (first,) = cache.iterdir()
+    monkeypatch.setattr(cpu_runtime, "CACHE_BYTES", 2.5 * sum(map(os.path.getsize, first.iterdir())))
+    for seed in (1, 0, 2):
+        agrees(backend_of(create(seed=seed)))
+    assert len(traces) == 3 and len(list(cache.iterdir())) == 2 and first.exists()
+    Path("file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", "file")
+    assert agrees(backend_of(create()))
+
+
+def test_infer_and_embed_give_torchs_answers(taught, traces):
+    torch.set_num_threads(2)
+    nslabels.infer(precision="fp32")
+    by_openvino = nslabels.infer(precision="fp32", compile=True, batch_size=7)
+    assert by_openvino.notes == [] and len(traces) == 1
+    assert rows("SELECT count(*), max(tv) < 1e-4 FROM drift(2, 3)") == [(120, True)]
+    embedded = nslabels.embed(model="teacher", compile=True)
+    assert (embedded.images, embedded.notes, len(traces)) == (138, [], 2)
+
+
+def refuse(*_):
+    raise RuntimeError("no such operation")
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "reason"),
+    [
+        ("__init__", refuse, "no such operation"),
+        ("__call__", lambda _, pixels: torch.zeros(len(pixels), 3), "total variation"),
+    ],
+)
+def test_torch_takes_over_with_a_notice(taught, monkeypatch, method, fault, reason):
+    monkeypatch.setattr(cpu_runtime.Runner, method, fault)
+    result = nslabels.infer(compile=True)
+    (note,) = result.notes
+    assert note.startswith("Running without OpenVINO") and reason in note
+    assert np.max(rows("SELECT tv FROM drift(1, 2)")) < 1e-2
+
+
+_FAKE_TELEMETRY = """
+calls = []
+class Telemetry:
+    def __init__(self, *_, **__): calls.append("start")
+    def send_event(self, *event, **_): calls.append(event)
+"""
+_WITH_AND_WITHOUT_THE_CALLERS_IMPORT = """
+import importlib, sys
+import torch
+from nslabels.vision import cpu_runtime
+
+def run():
+    graph = cpu_runtime.convert(torch.nn.Conv2d(3, 2, 1), (4, 4), keep=True)
+    cpu_runtime.Runner(graph, 1, "fp32", 1, 1)(torch.zeros(1, 3, 4, 4, dtype=torch.uint8))
+
+assert "openvino" not in sys.modules
+run()
+assert sys.modules.pop("openvino_telemetry") is None
+
+for name in [name for name in sys.modules if name.startswith("openvino.tools.ovc")]:
+    del sys.modules[name]
+cpu_runtime.openvino().convert_model = importlib.import_module("openvino.tools.ovc").convert_model
+from openvino_telemetry import calls
+assert calls, "OpenVINO no longer reports through this package, so this test sees nothing"
+calls.clear()
+run()
+assert not calls
+"""
+
+
+def test_no_telemetry_is_sent():
+    """A package that only records its calls stands in for the one that sends them."""
+    Path("openvino_telemetry").mkdir()
+    Path("openvino_telemetry/__init__.py").write_text(_FAKE_TELEMETRY)
+    Path("openvino_telemetry/backend.py").write_text("backend_ga4 = None")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), *sys.path])}
+    subprocess.run([sys.executable, "-c", _WITH_AND_WITHOUT_THE_CALLERS_IMPORT], check=True, env=environment)

@@ -7,19 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 import nslabels
-from helpers import CLASSES, COLOURS, encoded, picture, rows, view, write
+from helpers import CLASSES, COLOURS, encoded, picture, rows, stop_at, view, write
 from nslabels.progress import Reporter
-from nslabels.store import Store
+from nslabels.store import Store, features
 from nslabels.store.images import Images
 from nslabels.store.reader import ImageReader
-from nslabels.trainer import data
+from nslabels.trainer import checkpoint, data
 from nslabels.trainer.augment import Augment
 from nslabels.vision import doctor, models
 from nslabels.vision.device import pick_device
-from nslabels.vision.fast_paths import PLAIN, FastPath
+from nslabels.vision.fast_paths import HALF_LIMIT, PLAIN, FastPath, compare
 from nslabels.vision.loader import LOADING_PATHS, Loader
 from nslabels.vision.predictor import Predictor
 
@@ -34,17 +35,19 @@ pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
 @pytest.fixture(scope="session")
 def photo_folder(tmp_path_factory):
     """A store of JPEGs of several sizes and some PNGs, with a teacher and its labels from the CPU in fp32."""
-    folder = tmp_path_factory.mktemp("photos")
-    on_cpu = {"store": folder / "nslabels.db", "device": "cpu", "precision": "fp32"}
+    folder = tmp_path_factory.getbasetemp() / "photos"
+    if folder.exists():  # pytest calls this again for each file that imports it
+        return folder
+    options = {"store": folder / "nslabels.db", "device": "cpu", "precision": "fp32"}
     for seed, (split, count) in enumerate({"labeled": 6, "val": 6, "unlabeled": 14}.items()):
         for index, name in enumerate(CLASSES):
             for number in range(count):
                 image = picture([seed, index, number], (140 + 8 * (number % 3), 130), COLOURS[name])
                 format = "JPEG" if number % 5 else "PNG"
                 write(folder / split / name / f"{number}.{format}", encoded(image, format))
-        nslabels.add(folder / split, as_=split, store=on_cpu["store"])
-    nslabels.train(name="teacher", model="nsnet16", img_size=24, steps=40, batch_size=16, color=False, **on_cpu)
-    nslabels.infer(**on_cpu)
+        nslabels.add(folder / split, as_=split, store=options["store"])
+    nslabels.train(name="teacher", model="nsnet16", img_size=24, steps=40, batch_size=16, color=False, **options)
+    nslabels.infer(**options)
     return folder
 
 
@@ -66,6 +69,22 @@ def strict(request, monkeypatch):
     if "planted" not in request.fixturenames:
         assert not (PRETEND and PRETEND.ledger.faults)
         assert not [text for text in notes if any(words in text for words in FALLBACKS)]
+
+
+@pytest.fixture
+def backbone(photos):
+    """The options that name a small untrained vision transformer."""
+    torch.manual_seed(0)
+    network = timm.create_model("test_vit", num_classes=0, depth=2)
+    timm.models.save_for_hf(network, "backbone", safe_serialization=True)
+    return {"model": "backbone", "img_size": 32}
+
+
+@pytest.fixture
+def on_cpu(photos):
+    """The options with which a command does the same on the CPU, in a copy of the store."""
+    shutil.copytree("nslabels.db", "cpu.db")
+    return {"store": "cpu.db", "device": "cpu", "precision": "fp32"}
 
 
 def assert_labels_agree(first, second, limit=0.005):
@@ -105,7 +124,7 @@ def test_awkward_jpegs_decode_as_on_the_cpu():
 def test_augmentation_is_the_same_as_on_the_cpu():
     augment = Augment(min_crop=0.4, shift=0.1, hflip=0.5, vflip=0.5, ops=2, magnitude=10, color=True, cutout=0.5)
     images = torch.from_numpy(np.stack([picture(n, (40, 32)) for n in range(128)])).permute(0, 3, 1, 2)
-    on_cpu, on_gpu = (augment(x, 32, np.random.default_rng(0)).cpu() for x in (images, images.to(DEVICE)))
+    on_cpu, on_gpu = (augment(x, (32, 32), np.random.default_rng(0)).cpu() for x in (images, images.to(DEVICE)))
     assert (on_cpu - on_gpu).abs().mean() < 0.1
 
 
@@ -140,6 +159,16 @@ def test_a_student_learns_from_streamed_images(photos, monkeypatch, options):
     assert not PRETEND or PRETEND.ledger.resized > 100
 
 
+def test_a_stopped_training_resumes(backbone, monkeypatch):
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "REPORT_SECONDS", 0)
+    options = {"steps": 3, "batch_size": 8, "precision": "fp16"} | backbone  # which has a loss scaler to restore
+    with pytest.raises(KeyboardInterrupt):
+        nslabels.train(progress=stop_at(8), **options)
+    result = nslabels.train(**options)
+    assert "Resuming after step 1 of 3." in result.notes and result.val_accuracy > 0.9
+
+
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"devices": 2}], ids=str)
 def test_a_run_keeps_its_accuracy(photos, options):
     if options and PRETEND:
@@ -165,9 +194,33 @@ def test_pixels_that_are_already_cropped_get_the_cpus_classes(photos):
     assert Predictor(teacher, DEVICE, "fp16", Reporter()).classify(pixels).tolist() == [0, 1, 2]
 
 
-def test_features_and_their_distances_are_the_same_as_on_the_cpu(photos):
-    shutil.copytree("nslabels.db", "cpu.db")
-    nslabels.infer(embeddings=True, device="cpu", precision="fp32", store="cpu.db")
+def test_embed_gives_the_cpus_features(backbone, on_cpu):
+    assert nslabels.embed(**backbone).device == str(DEVICE)
+    nslabels.embed(**backbone, **on_cpu)
+    ours, theirs = (features.tables_of(Store.open(store))[-1] for store in (None, "cpu.db"))
+    ids = np.arange(78)
+    assert (
+        max(compare(ours.take(ids, name), theirs.take(ids, name), HALF_LIMIT).distance for name in ours.layers) < 0.01
+    )
+
+
+def test_a_head_on_frozen_features_gives_the_cpus_labels(backbone, on_cpu):
+    for where in ({}, on_cpu):
+        assert nslabels.train(frozen=True, name="head", **backbone, **where).val_accuracy > 0.9
+        nslabels.infer(teacher="head", **where)
+    ours, theirs = (
+        np.array(rows("SELECT label_id, conf FROM latest ORDER BY id", store=at)) for at in (None, "cpu.db")
+    )
+    assert (ours[:, 0] == theirs[:, 0]).all() and np.abs(ours - theirs)[:, 1].mean() < HALF_LIMIT
+
+
+def test_a_run_from_frozen_features_fine_tunes_the_backbone(backbone):
+    result = nslabels.run(frozen=True, relabels=1, control=False, **backbone, **STUDENT | {"steps": 4})
+    assert min(score.accuracy for score in result.models) > 0.9 and len(result.models) == 2
+
+
+def test_features_and_their_distances_are_the_same_as_on_the_cpu(on_cpu):
+    nslabels.infer(embeddings=True, **on_cpu)
     nslabels.infer(embeddings=True, batch_size=16)
     assert_labels_agree(1, 2)
     ours, theirs = (np.array(rows("SELECT distance FROM latest ORDER BY id", store=at)) for at in (None, "cpu.db"))

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+PACK ?= pack
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint docs oldest gpu
+.PHONY: install demo test lint docs oldest gpu pack gpu-offline
 
 install: $(VENV)/.installed
 
@@ -38,17 +39,14 @@ oldest:
 	sed -n 's/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt
 	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest
 
-# Checks the GPU path against the CPU's, then measures it: make gpu PHOTOS=a/folder/of/jpegs
-# With CIFAR=a/folder (of train/ and test/) and EUROSAT=a/folder, it also measures `run` on those.
+# Checks the GPU path against the CPU's, then measures it, in 9 minutes. docs/hardware.md explains these three.
 gpu: install
-	$(BIN)/python -c "import torch; assert torch.accelerator.is_available(), 'no GPU found'"
-	$(BIN)/pytest tests/test_gpu.py
-	$(BIN)/python -m benchmarks.agreement "$(PHOTOS)"
-	$(BIN)/python -m benchmarks.speed "$(PHOTOS)" infer train small others
-ifdef CIFAR
-	for labels in 400 25; do $(BIN)/python -m benchmarks.accuracy "$(CIFAR)/train" --test-data "$(CIFAR)/test" \
-		--labels $$labels --pool 5000 --model nsnet64 || exit; done
-endif
-ifdef EUROSAT
-	$(BIN)/python -m benchmarks.accuracy "$(EUROSAT)" --labels 4 --pool 3000
-endif
+	$(BIN)/python -m benchmarks.gpu --photos "$(PHOTOS)" $(if $(CIFAR),--cifar "$(CIFAR)") $(ARGS)
+
+pack: install
+	$(BIN)/python -m benchmarks.gpu.pack "$(PHOTOS)" --out "$(PACK)" \
+		$(if $(CIFAR),--cifar "$(CIFAR)") $(if $(HAVE),--have "$(HAVE)") $(ARGS)
+
+# For a machine with no network, whose own Python has torch.
+gpu-offline:
+	$(PYTHON) -m benchmarks.gpu --pack "$(PACK)" $(ARGS)

@@ -30,7 +30,7 @@ def python(name, code, limit=60, needs=0):
 def test_each_part_of_the_gpu_check_is_kept_whatever_becomes_of_the_others():
     file, hour = Path("out/results.json"), time.monotonic() + 3600
     runner = Runner(file, Path(), dict(os.environ), hour)
-    runner.run([python("good", "print(6 * 7)"), python("crash", "import os; print('before'); os._exit(9)")])
+    assert not runner.run([python("good", "print(6 * 7)"), python("crash", "import os; print('before'); os._exit(9)")])
     runner.run([python("hang", "import time; time.sleep(600)", limit=0.2), python("long", "", 7200, 7200)])
     results = json.loads(file.read_text())
     statuses = {"good": "passed", "crash": "failed", "hang": "timed out", "long": "no time"}

@@ -94,7 +94,7 @@ def main(
     ] = None,
     python: Annotated[str, typer.Option(help="The other machine's Python, on x86-64 Linux.")] = "3.12",
     limit: Annotated[int, typer.Option(help="How many of the photos to take.")] = 250,
-    piece_mb: Annotated[int, typer.Option(help="The size of each file, for a link that limits it.")] = 50,
+    piece_mb: Annotated[int, typer.Option(help="The size of each file, for a link that limits it.")] = 55,
     out: Path = Path("pack"),
 ) -> None:
     wheels = wheels_needed(have.read_text().split() if have else [], python) + (also or [])
@@ -108,7 +108,7 @@ def main(
         pieces = write_pieces(contents | _weights() | {"wheels": Path(temporary, "wheels")}, out, piece_mb * 10**6)
     megabytes = sum(piece.stat().st_size for piece in pieces) / 1e6
     print(f"Packed {len(wheels)} wheels, {TEACHER} and the images into {len(pieces)} files, {megabytes:,.0f} MB.")
-    print(f"Copy {out} and this checkout to the machine, and run there: python3 -m benchmarks.gpu --pack {out}")
+    print(f"Copy {out} and this checkout to the machine, and run there: make gpu-offline PACK={out}")
 
 
 if __name__ == "__main__":

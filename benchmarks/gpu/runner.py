@@ -47,21 +47,21 @@ class Runner:
     def ok(self) -> bool:
         return all(self._results[name]["status"] == "passed" for name in self.ended)
 
-    def run(self, parts: list[Part]) -> None:
-        """Run these parts side by side."""
+    def run(self, parts: list[Part]) -> bool:
+        """Run these parts side by side, and return whether all of them passed."""
         with ThreadPoolExecutor(max(1, len(parts))) as threads:
             try:
-                list(threads.map(self._run, parts))
+                return set(threads.map(self._run, parts)) <= {"passed"}
             finally:  # Ctrl-C does not reach them, since each is in a session of its own
                 for group in list(self._running):
                     _kill(group)
 
-    def _run(self, part: Part) -> None:
+    def _run(self, part: Part) -> str:
         started = time.monotonic()
         seconds = min(part.limit, self._deadline - started)
         if seconds < part.needs:
             self._record(part.name, {"status": "no time"})
-            return
+            return "no time"
         arguments = list(map(str, part.arguments(seconds)))
         # A part that is killed leaves its files behind, so they go in a folder that is removed here.
         with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -85,6 +85,7 @@ class Runner:
             output = log.read()[-_MAX_OUTPUT:]
             took = round(time.monotonic() - started, 1)
             self._record(part.name, {"status": status, "seconds": took, "arguments": arguments, "output": output})
+        return status
 
     def _record(self, name: str, result: dict[str, Any]) -> None:
         with self._lock:

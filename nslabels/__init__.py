@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from nslabels.errors import NslabelsError
 from nslabels.maintenance.jobs import writes
-from nslabels.options.base import command, variadic
+from nslabels.options.base import Location, command, variadic
 from nslabels.options.decisions import ClassesOptions, CorrectOptions, ReleaseOptions, RetireOptions, UndoOptions
-from nslabels.options.evaluation import EvalOptions
+from nslabels.options.evaluation import EvalOptions, PredictOptions
 from nslabels.options.exchange import ExportOptions, ImportOptions
 from nslabels.options.hardware import DoctorOptions
 from nslabels.options.images import AddOptions
@@ -21,6 +21,7 @@ from nslabels.options.inference import EmbedOptions, InferOptions
 from nslabels.options.inspection import DriftOptions, ReportOptions, ShowOptions, SimilarOptions, StatusOptions
 from nslabels.options.maintenance import GcOptions, VerifyOptions
 from nslabels.options.selection import QueryOptions, SqlOptions
+from nslabels.options.shared import DeviceOptions, Precision
 from nslabels.options.training import ConfigOptions, DemoOptions, RunOptions, TrainOptions
 from nslabels.progress import Notice, Progress
 
@@ -52,6 +53,8 @@ if TYPE_CHECKING:
     from nslabels.vision.embed import Embedded
     from nslabels.vision.eval import Evaluation
     from nslabels.vision.infer import Inferred
+    from nslabels.vision.loaded_model import LoadedModel
+    from nslabels.vision.predict import Predicted
 
 __version__ = "0.4.0.dev0"
 __all__ = [
@@ -72,6 +75,8 @@ __all__ = [
     "gc",
     "import_",
     "infer",
+    "load_model",
+    "predict",
     "query",
     "release",
     "report",
@@ -161,6 +166,32 @@ def eval(options: EvalOptions) -> Evaluation:
     from nslabels.vision.eval import eval
 
     return eval(options)
+
+
+@variadic
+@command(PredictOptions)
+def predict(options: PredictOptions) -> Predicted:
+    from nslabels.vision.predict import predict
+
+    return predict(options)
+
+
+def load_model(
+    name: Location | None = None,
+    *,
+    store: Location | None = None,
+    device: str | None = None,
+    precision: Precision = "fp32",
+) -> LoadedModel:
+    """Return a model that classifies paths, PIL images or arrays in this process.
+
+    `name` is a stored model, a model's folder (which needs no store) or a pretrained one. By default it is the store's
+    newest promoted model.
+    """
+    options = DeviceOptions(store=store, device=device, precision=precision)
+    from nslabels.vision.loaded_model import LoadedModel
+
+    return LoadedModel(None if name is None else os.fspath(name), options)
 
 
 @command(EmbedOptions)

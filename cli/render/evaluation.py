@@ -1,4 +1,4 @@
-"""Models' scores and robustness."""
+"""Models' scores, robustness and predictions."""
 
 from __future__ import annotations
 
@@ -6,16 +6,27 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from nslabels.cli.output import MAX_CLASSES, Commands, describe_comparison, percentages, print_table
+from nslabels.cli.output import (
+    MAX_CLASSES,
+    MAX_ROWS,
+    Commands,
+    describe_comparison,
+    percentages,
+    print_table,
+    short_path,
+)
 from nslabels.inspection.robustness import grids
 
 if TYPE_CHECKING:
+    from nslabels.thresholds import Threshold
     from nslabels.trainer.run import Outcome
     from nslabels.vision.eval import Evaluation
+    from nslabels.vision.predict import Predicted
     from nslabels.vision.scoring import Score
 
 _MAX_MATRIX = 12  # classes
 _WORST = 10
+_TIMED_FROM = 100  # images
 
 
 def eval(result: Evaluation) -> Commands:
@@ -30,6 +41,33 @@ def eval(result: Evaluation) -> Commands:
         print_table(pa.table(list(map(list, columns)), names=["", *grid.models]))
         print(grid.footnote)
     return [["status"]]
+
+
+def predict(result: Predicted) -> Commands:
+    if result.rows is None:
+        print_table(result.classes, MAX_CLASSES)
+    else:
+        shown = result.rows.slice(0, MAX_ROWS)
+        shown = shown.set_column(0, "path", [list(map(short_path, shown["path"].to_pylist()))])
+        print_table(shown if result.failed else shown.drop_columns("error"))
+        if len(shown) < len(result.rows):
+            print(f"({len(shown)} of {len(result.rows):,} rows; --out FILE.csv writes them all)")
+    images = f"{result.images:,} {'image' if result.images == 1 else 'images'}"
+    speed = f"{result.images / result.seconds:,.0f} images/s " if result.images >= _TIMED_FROM else ""
+    wrote = f" Wrote {short_path(result.out)}." if result.out else ""
+    print(f"Classified {images} with {result.model} ({speed}on {result.device} in {result.precision}).{wrote}")
+    if result.threshold and result.accepted is not None:
+        print(f"Accepted {result.accepted:,}, and marked {result.images - result.accepted:,} for review.")
+        print(describe_threshold(result.threshold))
+    return []
+
+
+def describe_threshold(threshold: Threshold) -> str:
+    return (
+        f"With {threshold.confidence:.0%} confidence, at least {100 * threshold.min_precision:g}% of the labels with "
+        f"conf >= {threshold.conf:.6g} are right, on images like the held-out ones. Of those {threshold.images:,}, "
+        f"{threshold.accepted:,} reach that threshold and {threshold.correct:,} of them are right."
+    )
 
 
 def print_scores(result: Evaluation | Outcome) -> None:

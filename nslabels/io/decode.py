@@ -38,15 +38,17 @@ def content_hash(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def examine(data: bytes) -> Facts:
-    """Check that `data` is a whole image, or raise `BadImage`."""
+def examine(data: bytes, *, load: bool = True) -> Facts:
+    """Check that `data` is a whole image, or raise `BadImage`. Without `load`, only its header is checked."""
     with _opened(data) as image:
         if isinstance(image, HighBitDepthImage):
             return Facts(*_upright(image.samples.shape[1::-1], image.orientation), depth=(image.kind, image.white))
         # A JPEG that ends properly is spared the decoding, which would be most of the cost of `add`.
         whole_jpeg = image.format == "JPEG" and data.endswith(_END_OF_JPEG)
-        if not whole_jpeg:
+        if load and not whole_jpeg:
             image.load()
+        elif image.format == "PNG" and "exif" not in image.info:  # looking further would decode it
+            return Facts(*image.size)
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         return Facts(*_upright(image.size, orientation), whole_jpeg and orientation == 1 and _is_ycbcr(image))
 
@@ -69,6 +71,26 @@ def decode(data: bytes, whites: Mapping[str, float], shrink: int = 1) -> Image.I
         return image.reduce(shrink) if shrink > 1 else image
 
 
+def as_viewed(image: Image.Image, whites: Mapping[str, float]) -> Image.Image:
+    """Return what `decode` gives for the file of an image that is already open. That image stays as it is."""
+    try:
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            format = image.format
+            image = ImageOps.exif_transpose(image)
+            image.format = format
+        if deep := _as_deep(image):
+            image = deep.to_8_bits(whites.get(deep.kind) or deep.white)
+        image.load()
+        return image if image.mode == "RGB" and not image.has_transparency_data else _to_rgb(image)
+    except (OSError, ValueError) as error:
+        raise BadImage(f"can't be decoded: {first_line(error)}") from None
+
+
+def _as_deep(image: Image.Image) -> HighBitDepthImage | None:
+    is_deep = image.mode.startswith(("I", "F"))
+    return HighBitDepthImage(str(image.format), np.atleast_3d(np.asarray(image))) if is_deep else None
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         # Inks mean little without their profile. RGB values are taken as they are, as timm takes them.
@@ -89,8 +111,7 @@ def _opened(data: bytes) -> Iterator[Image.Image | HighBitDepthImage]:
         heic = data[4:12] in _HEIC_BRANDS and b"avif" not in data[8:32]
         with Image.open(io.BytesIO(data), formats=_heic_formats() if heic else _FORMATS) as image:
             check_pixels(*image.size)
-            is_deep = image.mode.startswith(("I", "F"))
-            yield HighBitDepthImage(str(image.format), np.atleast_3d(np.asarray(image))) if is_deep else image
+            yield _as_deep(image) or image
     except BadImage:
         raise
     except UnidentifiedImageError:

@@ -2,17 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from nslabels.errors import require
 from nslabels.options.base import Location, Option, as_tuple
-from nslabels.options.images import AddOptions
-from nslabels.options.shared import BatchSize, DeviceOptions
+from nslabels.options.images import SOURCES, AddOptions
+from nslabels.options.shared import BatchSize, Compile, DeviceOptions
 
 OTHER_DATA = "Images outside the store"
 ROBUSTNESS = "Robustness"
 DEFAULT_EPS = 2.0
 _AS_FOR_ADD = ("classes", "image_column", "label_column", "labels_from", "class_level", "label_pattern", "root")
+
+MinPrecision = Annotated[
+    float | None,
+    Option(
+        "The share of accepted labels that must be right, such as 0.98. A confidence threshold is found on held-out "
+        "images that keeps this with 95% confidence, and labels below it are for review.",
+        above=0,
+        below=1,
+        metavar="P",
+    ),
+]
+Copy = Annotated[bool, Option("Fill class folders with copies of the files, instead of symbolic links to them.")]
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,7 @@ class EvalOptions(DeviceOptions):
     ] = None
     seed: Annotated[int, Option("Fixes that sample and the noise.", ROBUSTNESS, min=0)] = 0
     batch_size: BatchSize = None
+    compile: Compile = None
 
     @property
     def strengths(self) -> list[float]:
@@ -110,3 +123,54 @@ class EvalOptions(DeviceOptions):
             return
         for name in (*_AS_FOR_ADD, "restrict_classes"):
             require(getattr(self, name) is None, f"--{name.replace('_', '-')} goes with --data.")
+
+
+@dataclass(frozen=True)
+class PredictOptions(DeviceOptions):
+    """Classify images. Nothing is added to the store, and no image is moved or changed."""
+
+    examples = (
+        "nslabels predict photos/ --out labels.csv",
+        "nslabels predict a.jpg b.jpg --model path/to/a/model",
+        "nslabels predict photos/ --out sorted/ --min-precision 0.98",
+    )
+
+    sources: Annotated[
+        Sequence[Location | Any], Option("Image files, or anything that `add` takes: folders, lists or archives.")
+    ] = ()
+    _: KW_ONLY
+    model: Annotated[
+        str | None,
+        Option(
+            "A stored model, a model's folder (which needs no store) or a pretrained one. Default: the newest promoted "
+            "model."
+        ),
+    ] = None
+    out: Annotated[
+        Location | None,
+        Option(
+            "FILE.csv, FILE.parquet, or a new FOLDER/ to sort the images into by class. Default: print the rows.",
+            metavar="PATH",
+        ),
+    ] = None
+    top_k: Annotated[int, Option("How many of the likeliest classes to give for each image.", min=1)] = 3
+    min_precision: MinPrecision = None
+    val_data: Annotated[
+        Location | None,
+        Option("A labelled folder or list to find the threshold on. Default: the store's val.", metavar="SOURCE"),
+    ] = None
+    copy: Copy = False
+    overwrite: Annotated[bool, Option("Replace a CSV or Parquet file that is there.")] = False
+    split: Annotated[str | None, Option("Which of the source's own splits to read.", SOURCES)] = None
+    config: Annotated[str | None, Option("Which configuration of a dataset to read.", SOURCES)] = None
+    streaming: Annotated[bool, Option("Read a hub dataset as it arrives, as for `add`.", SOURCES)] = False
+    image_column: Annotated[str | None, Option("The column of images or paths, as for `add`.", SOURCES)] = None
+    root: Annotated[
+        Location | None, Option("The folder that a list's relative paths start from.", SOURCES, metavar="DIR")
+    ] = None
+    batch_size: BatchSize = None
+    compile: Compile = None
+
+    def check(self) -> None:
+        require(self.sources, "Say what to classify: give image files, a folder, a list or an archive.")
+        require(self.val_data is None or self.min_precision, "--val-data goes with --min-precision.")

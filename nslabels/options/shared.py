@@ -18,6 +18,15 @@ BatchSize = Annotated[
         flags=("--batch-size", "-b"),
     ),
 ]
+Compile = Annotated[
+    bool | None,
+    Option(
+        "Whether to compile the model: with torch.compile or, for inference on a CPU, OpenVINO. Default: when the job "
+        "is long enough to repay it.",
+        HARDWARE,
+        incidental=True,
+    ),
+]
 Device = Annotated[
     str | None, Option("cpu, cuda, cuda:N or mps. Default: the best there is.", HARDWARE, incidental=True)
 ]
@@ -56,9 +65,4 @@ class JobOptions(DeviceOptions):
             incidental=True,
         ),
     ] = None
-    compile: Annotated[
-        bool | None,
-        Option(
-            "Whether to use torch.compile. Default: when the job is long enough to repay it.", HARDWARE, incidental=True
-        ),
-    ] = None
+    compile: Compile = None

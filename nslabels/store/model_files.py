@@ -14,9 +14,10 @@ from pathlib import Path
 from nslabels import fs
 from nslabels.errors import NslabelsError, require
 from nslabels.store import Store, model_card, tables
-from nslabels.store.records import Claim, Model
+from nslabels.store.records import Claim, Model, Root
 
 FILES = ["config.json", "model.safetensors"]
+_WHITE_LEVELS = "white_levels"  # a key of our own in config.json
 
 
 def is_free(store: Store, name: str, job: str) -> bool:
@@ -47,6 +48,9 @@ def save(store: Store, record: Model, files: dict[str, bytes], name: str | None,
     Its claim stands until `release`, so that the same job can tell that it was stopped after saving.
     """
     catalog, token = store.catalog, uuid.uuid4().hex
+    if whites := white_levels(store, None):
+        config = json.loads(files["config.json"]) | {_WHITE_LEVELS: whites}
+        files = files | {"config.json": json.dumps(config, indent=2).encode()}
     store.upgrade()
     claim = catalog.put(
         lambda: Claim(
@@ -67,6 +71,23 @@ def save(store: Store, record: Model, files: dict[str, bytes], name: str | None,
     saved = catalog.put(if_still_ours)
     model_card.write(store, saved)
     return saved
+
+
+def white_levels(store: Store, model: str | None) -> dict[str, float]:
+    """Return the value that is white in each kind of image deeper than 8 bits, for images outside the store.
+
+    They are scaled as those were that the model trained on: by the store's levels, or those in the model's folder.
+    """
+    whites: dict[str, float] = {}
+    for root in store.catalog.all(Root):
+        whites |= {kind: max(white, whites.get(kind, 0)) for kind, white in root.whites.items()}
+    if model is None or store.catalog.find(Model, model):
+        return whites
+    config = f"{fs.resolve(model.removeprefix('local-dir:'))}/config.json"
+    if fs.is_file(config):
+        with suppress(ValueError):  # loading the model gives the error
+            whites |= json.loads(fs.read(config)).get(_WHITE_LEVELS, {})
+    return whites
 
 
 def unreported(store: Store, job: str) -> Model | None:

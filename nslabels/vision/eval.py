@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from nslabels import fs
-from nslabels.errors import listing, require
+from nslabels.errors import require
 from nslabels.io.class_files import read_class_table
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.base import as_tuple
@@ -22,6 +22,7 @@ from nslabels.sources.entries import ReadOptions
 from nslabels.stats import Comparison, wilson_interval
 from nslabels.store import Store, failures
 from nslabels.store.images import Images
+from nslabels.store.model_files import white_levels
 from nslabels.vision import eval_sets, models, scoring
 from nslabels.vision.class_names import imagenet_names, imagenet_spellings, spelt_like
 from nslabels.vision.device import pick_device, pick_precision
@@ -70,6 +71,7 @@ class _Context:
             precision=self.precision,
             reporter=self.reporter,
             batch_size=self.options.batch_size,
+            compile=self.options.compile,
         )
 
 
@@ -113,7 +115,8 @@ def _read_data(ctx: _Context, location: str) -> Benchmark | EvalSet:
         label_pattern=options.label_pattern,
         root=None if options.root is None else os.fspath(options.root),
     )
-    return eval_sets.from_source(ctx.store, location, reading, options.split, ctx.reporter)
+    whites = white_levels(ctx.store, next(iter(as_tuple(options.models)), None))
+    return eval_sets.from_source(ctx.store, location, reading, options.split, whites, ctx.reporter)
 
 
 def _on_clean_images(ctx: _Context, data: EvalSet | None, classifiers: list[Classifier]) -> Evaluation:
@@ -130,7 +133,7 @@ def _on_clean_images(ctx: _Context, data: EvalSet | None, classifiers: list[Clas
         )
     if data is None:
         for classifier in classifiers:
-            _check_classes(classifier, set(eval_set.truth), f"the {eval_set.name}", ctx.reporter)
+            eval_sets.check_classes(classifier, set(eval_set.truth), f"the {eval_set.name}", ctx.reporter)
     else:
         labels = sorted(set(data.truth) - {""})
         classifiers = [_restricted(ctx, _renamed(each, labels, ctx.reporter), labels) for each in classifiers]
@@ -174,11 +177,7 @@ def _unseen_images(ctx: _Context, data: EvalSet | None, classifiers: list[Classi
     else:
         eval_set = eval_sets.without_trained_on(data, ctx.store, records, ctx.reporter)
         hint = "another --data"
-    if eval_set.trained_on:
-        ctx.reporter.note(
-            f"{eval_set.trained_on:,} {eval_set.name} images are left out, because a model or one of its ancestors "
-            "trained on them, on copies of them or on their group."
-        )
+    eval_sets.note_trained_on(eval_set, ctx.reporter)
     if not len(eval_set.ids):
         require(eval_set.trained_on, f"There are no {eval_set.name} images. Add some with {hint}.")
         ctx.reporter.note(f"That leaves nothing to score. Add other images with {hint}.")
@@ -235,7 +234,7 @@ def _is_imagenet_c(benchmark: Benchmark, classifiers: list[Classifier]) -> bool:
 def _renamed(classifier: Classifier, labels: list[str], reporter: Reporter) -> Classifier:
     """Return the classifier with its classes spelt as a set outside the store spells them."""
     renamed = classifier.with_classes(_spelt_like(classifier.classes, labels))
-    _check_classes(renamed, set(labels), "the data's", reporter)
+    eval_sets.check_classes(renamed, set(labels), "the data's", reporter)
     return renamed
 
 
@@ -264,19 +263,6 @@ def _restricted(ctx: _Context, classifier: Classifier, labels: list[str]) -> Cla
         f"{classifier.name} chooses among the data's {len(shared):,} of its {len(classifier.classes):,} classes."
     )
     return classifier.with_classes([name if name in shared else None for name in classifier.classes])
-
-
-def _check_classes(classifier: Classifier, labels: set[str], whose: str, reporter: Reporter) -> None:
-    unknown = sorted(labels - set(classifier.classes))
-    require(
-        len(unknown) < len(labels),
-        f"{classifier.name} knows none of {whose} classes. Classes are matched by name.\n"
-        f"  {classifier.name}: {listing(classifier.classes)}\n  the images: {listing(unknown)}",
-    )
-    if unknown:
-        reporter.note(
-            f"{classifier.name} lacks some of {whose} classes, whose images count as wrong: {listing(unknown)}."
-        )
 
 
 def _sample(eval_set: EvalSet, limit: int, seed: int, reporter: Reporter) -> EvalSet:

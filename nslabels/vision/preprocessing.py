@@ -16,7 +16,7 @@ from nslabels.errors import require
 # A `crop_mode` of our own: timm's `center`, but an odd margin is rounded down, as transformers does it. timm reads
 # it as `center`, which is at most one pixel away.
 CENTER_FLOOR = "center_floor"
-_LONGEST_RESIZE = 16  # times the crop
+LONGEST_RESIZE = 16  # times the crop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +60,19 @@ class Preprocessing:
         border = self.mean if self.crop_mode == "border" else None
         return self.size, self.interpolation, float(self.crop_pct), self.crop_mode, border
 
+    @property
+    def scale_size(self) -> tuple[int, int]:
+        """The height and width that a whole image is scaled to cover, to fit in or to fill, by the `crop_mode`."""
+        return math.floor(self.size[0] / self.crop_pct), math.floor(self.size[1] / self.crop_pct)
+
+    @property
+    def fill(self) -> list[int]:
+        """The colour around an image that is smaller than the crop."""
+        return [round(255 * value) for value in (self.mean if self.crop_mode == "border" else (0,))]
+
     def resized(self, height: int, width: int) -> tuple[int, int]:
         """Return the size that a whole image is scaled to before the centre crop, with timm's rounding."""
-        rows, columns = (math.floor(side / self.crop_pct) for side in self.size)
+        rows, columns = self.scale_size
         if self.crop_mode == "squash":
             return rows, columns
         if self.crop_mode != "border" and rows == columns:
@@ -81,15 +91,18 @@ class Preprocessing:
     def covers(self, height: int, width: int) -> bool:
         """Return whether such an image's crop is a plain part of it, once resized: not padded, nor a sliver."""
         rows, columns = self.resized(height, width)
-        return self.size[0] <= rows <= _LONGEST_RESIZE * self.size[0] and (
-            self.size[1] <= columns <= _LONGEST_RESIZE * self.size[1]
+        return self.size[0] <= rows <= LONGEST_RESIZE * self.size[0] and (
+            self.size[1] <= columns <= LONGEST_RESIZE * self.size[1]
         )
 
     def crop(self, images: torch.Tensor) -> torch.Tensor:
-        """Resize and crop uint8 (n, 3, h, w) to uint8 (n, 3, *size), antialiased as Pillow does it."""
+        """Resize and crop uint8 (n, 3, h, w) to uint8 (n, 3, *size), antialiased as Pillow does it.
+
+        `onnx_graph.crop_graph` does the same in an exported model, so change the two together.
+        """
         resized = self.resized(images.shape[2], images.shape[3])
         for axis, side in enumerate(self.size, 2):
-            if (excess := resized[axis - 2] / (side * _LONGEST_RESIZE)) > 2:
+            if (excess := resized[axis - 2] / (side * LONGEST_RESIZE)) > 2:
                 # A sliver would be blown up to gigabytes, nearly all of it to be cropped away.
                 keep = math.ceil(images.shape[axis] / excess)
                 images = images.narrow(axis, (images.shape[axis] - keep) // 2, keep)
@@ -109,8 +122,7 @@ class Preprocessing:
         return self.crop(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None])[0]
 
     def _padded(self, images: torch.Tensor) -> torch.Tensor:
-        colour = self.mean if self.crop_mode == "border" else (0,)
-        fill = images.new_tensor([round(255 * value) for value in colour]).view(1, -1, 1, 1)
+        fill = images.new_tensor(self.fill).view(1, -1, 1, 1)
         canvas = fill.expand(len(images), 3, *self.size).clone()
         height, width = images.shape[2:]
         top = (self.size[0] - height) // 2

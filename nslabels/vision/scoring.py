@@ -15,10 +15,11 @@ from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.stats import Comparison, calibration_error, compare, wilson_interval
 from nslabels.store import Store, features, model_card, predictions
-from nslabels.store.failures import Failure
+from nslabels.store.failures import Failure, describe
 from nslabels.store.images import Images
 from nslabels.store.labels import class_index_map
-from nslabels.store.records import ClassList, Model
+from nslabels.store.records import ClassList, Grouping, Model
+from nslabels.thresholds import Threshold, find_threshold
 from nslabels.vision import models
 from nslabels.vision.class_names import current_names
 from nslabels.vision.device import pick_precision
@@ -162,22 +163,16 @@ def _predict(
 ) -> Predictions:
     """Run a model over the set. Its predictions on a split are stored, for SQL, the report and later comparisons."""
     label_ids, confs = _from_cached_features(eval_set, candidate.record, precision)
-    count = len(eval_set.ids)
-    pending = eval_set.ids[np.isnan(confs)]
-    failures: list[Failure] = []
-    task = f"Evaluating {candidate.name}"
-    done = count - len(pending)
-    reporter.advance(task, done, count)
-    if len(pending):
-        for batch in make_predictor(candidate.load()).predict(eval_set.files, pending, top_k=1):
-            rows = np.searchsorted(eval_set.ids, batch.labels.ids)
-            label_ids[rows] = batch.labels.top_ids[:, 0]
-            confs[rows] = batch.labels.top_probs[:, 0]
-            failures += batch.failures
-            done += len(rows) + len(batch.failures)
-            reporter.advance(task, done, count)
-
     labels = np.array(candidate.classes, object)[label_ids]
+    pending = np.isnan(confs)
+    failures: list[Failure] = []
+    if pending.any():
+        task = f"Evaluating {candidate.name}"
+        found = run_predictor(make_predictor(candidate.load()), eval_set.take(pending), task, reporter)
+        labels[pending] = found.labels
+        confs[pending] = found.confs
+        failures = found.failures
+
     readable = np.isfinite(confs)
     if eval_set.store and readable.any():
         table = pa.table([eval_set.ids, labels, confs], schema=predictions.SCHEMA).filter(readable)
@@ -185,6 +180,37 @@ def _predict(
         if candidate.record:
             model_card.write(eval_set.store, candidate.record)
     return Predictions(labels, confs, failures)
+
+
+def run_predictor(predictor: Predictor, eval_set: EvalSet, task: str, reporter: Reporter) -> Predictions:
+    """Return a model's predictions for a set, which are neither taken from the store nor kept there."""
+    count = len(eval_set.ids)
+    label_ids = np.zeros(count, np.int64)
+    confs = np.full(count, np.nan, np.float32)
+    failures: list[Failure] = []
+    done = 0
+    reporter.advance(task, done, count)
+    for batch in predictor.predict(eval_set.files, eval_set.ids, top_k=1):
+        rows = np.searchsorted(eval_set.ids, batch.labels.ids)
+        label_ids[rows] = batch.labels.top_ids[:, 0]
+        confs[rows] = batch.labels.top_probs[:, 0]
+        failures += batch.failures
+        done += len(rows) + len(batch.failures)
+        reporter.advance(task, done, count)
+    return Predictions(np.array(predictor.classifier.classes, object)[label_ids], confs, failures)
+
+
+def threshold_of(eval_set: EvalSet, found: Predictions, min_precision: float, reporter: Reporter) -> Threshold:
+    """Return the confidence above which a model's predictions for a held-out set prove `min_precision`."""
+    if found.failures:
+        reporter.note(f"Of the held-out images, {describe(found.failures)}")
+    if eval_set.store and eval_set.store.catalog.all(Grouping):
+        reporter.note(
+            "Val was held out by groups. The threshold counts each image as independent evidence, so it is less "
+            "certain than stated if the groups are few, or the images of a group are much alike."
+        )
+    readable = np.isfinite(found.confs)
+    return find_threshold(found.confs[readable], (found.labels == eval_set.truth)[readable], min_precision)
 
 
 def _from_cached_features(

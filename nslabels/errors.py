@@ -25,7 +25,7 @@ def listing(names: Iterable[object], most: int = 10) -> str:
 
 def counted(count: int, noun: str) -> str:
     """Return such as "1 step" or "2,000 steps"."""
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Drift, contact sheets and the report."""
+"""What `status` and `drift` found, and what `show`, `similar` and `report` wrote."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def drift(result: Drift | Trend) -> Commands:
 
 
 def _between(result: Drift) -> Commands:
-    sampled = f" on a sample of {result.tv_images:,}" * (result.tv_images < result.images)
+    sampled = f" on a sample of {result.tv_images:,}" if result.tv_images < result.images else ""
     print(
         f"From iteration {result.a} to {result.b}, {result.flipped:,} of {result.images:,} labels flipped "
         f"({result.flip_rate:.1%}). Mean confidence went from {result.conf_a:.3f} to {result.conf_b:.3f}, and the mean "
@@ -61,7 +61,7 @@ def similar(result: Sheet) -> Commands:
 
 def report(result: Report) -> Commands:
     if result.verdict:
-        for comparison in filter(None, [result.verdict.comparison, result.verdict.against_control]):
+        for comparison in result.verdict.comparisons:
             print(describe_comparison(comparison))
     print(f"Wrote {short_path(str(result.path))}. Open it in a browser. To correct a label, click its image and save.")
     return [["correct", "corrections.csv"]]
@@ -77,7 +77,7 @@ def status(result: Status) -> Commands:
     )
     for title, table, columns in (
         ("Iterations", result.iterations, "iteration teacher images complete precision"),
-        ("Manifests", result.manifests, "manifest iteration predicate balance images samples"),
+        ("Manifests", result.manifests, "manifest iteration predicate rules balance images samples"),
         ("Models", result.models, "name architecture init manifest teacher val_accuracy promoted"),
     ):
         if len(table):
@@ -88,6 +88,7 @@ def status(result: Status) -> Commands:
 
 
 def next_step(result: Status) -> list[str]:
+    """Return the command that would take this store furthest."""
     labelled = [row for row in result.iterations.to_pylist() if row["complete"]]
     selections = [row for row in result.manifests.to_pylist() if not row["removed"]]
     if not result.promoted and not labelled:

@@ -6,21 +6,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
-from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from nslabels import fs
+from nslabels.errors import counted
 from nslabels.inspection import gallery
-from nslabels.inspection.gallery import Tile, make_tiles
+from nslabels.inspection.tiles import REJECTED, Tile, make_tiles
 from nslabels.notebook import framed
 from nslabels.progress import Reporter
 from nslabels.store.images import Images
 from nslabels.store.records import Iteration
 
 SUFFIXES = (".html", ".png")
-_SIDE, _GAP, _LINE = 144, 8, 15
+# The PNG's layout, in pixels.
+_SIDE = 144
+_GAP = 8
+_LINE = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sheet:
+    """A contact sheet. In a notebook it displays itself."""
+
     title: str
     iteration: int | None
     matches: int  # of which `images` are shown
@@ -42,19 +49,20 @@ def make_sheet(
     out: Path | None,
     reporter: Reporter,
 ) -> Sheet:
-    ids = rows["id"].to_numpy()
-    tiles = make_tiles(images, ids, iteration, 2 * _SIDE, reporter)
-    caption = f"{len(ids):,} of {matches:,} images"
+    """Return a sheet of the images whose `id` is in `rows`, and write it to `out`."""
+    caption = f"{len(rows):,} of {counted(matches, 'image')}"
     if iteration:
-        caption += f", with their labels in iteration {iteration.number}"
-    groups = [gallery.Group(title="", strips=[gallery.Strip(title="", ids=ids.tolist(), badges=badges)])]
-    html = gallery.render("sheet.html", images.store, tiles, groups, title=title, caption=caption)
+        caption += f", as labelled in iteration {iteration.number}"
+    strip = gallery.Strip(title="", ids=rows["id"].to_pylist(), badges=badges)
+    corrections = gallery.read_corrections(images)
+    groups = [gallery.Group(key="matches", title=f"Matches ({len(rows):,})", strips=[strip])]
+    groups += gallery.corrections_group(corrections)
+    tiles = make_tiles(images, gallery.ids_in(groups), iteration, reporter)
+    html = gallery.render("sheet.html", images, tiles, groups, corrections, title=title, caption=caption)
     if out and out.suffix.lower() == ".png":
-        info = PngImagePlugin.PngInfo()
-        info.add_text("Software", gallery.MARK)
-        _picture(tiles, badges, f"{title}: {caption}").save(out, pnginfo=info)
+        fs.write(str(out), _png(tiles[: len(rows)], badges, f"{title}: {caption}"))
     elif out:
-        out.write_text(html, encoding="utf-8")
+        fs.write(str(out), html.encode())
     return Sheet(
         title=title,
         iteration=iteration.number if iteration else None,
@@ -65,35 +73,58 @@ def make_sheet(
     )
 
 
-def _picture(tiles: list[Tile], badges: list[str] | None, heading: str) -> Image.Image:
+def _png(tiles: list[Tile], badges: list[str] | None, heading: str) -> bytes:
     from matplotlib.font_manager import findfont  # slow to import; its DejaVu covers more than Pillow's own font
 
     font = ImageFont.truetype(findfont("DejaVu Sans"), 11)
     columns = max(4, min(len(tiles), 10))
-    width, height, top = _SIDE + _GAP, _SIDE + 3 * _LINE + _GAP, _LINE + 2 * _GAP
+    width = _SIDE + _GAP
+    height = _SIDE + 3 * _LINE + _GAP
+    top = _LINE + 2 * _GAP
     sheet = Image.new("RGB", (columns * width + _GAP, top + math.ceil(len(tiles) / columns) * height), "white")
     draw = ImageDraw.Draw(sheet)
     draw.text((_GAP, _GAP), _fitted(heading, font, sheet.width - 2 * _GAP), "black", font)
     for number, tile in enumerate(tiles):
-        x, y = _GAP + number % columns * width, top + number // columns * height
-        picture = Image.open(io.BytesIO(tile.thumbnail)) if tile.thumbnail else Image.new("RGB", (1, 1), "#ddd")
-        sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), color="#f2f2f2"), (x, y))
-        lines = [
-            tile.true_label or "" if tile.conf is None else f"{tile.conf:.2f} {tile.label}",
-            " → ".join(spell.label for spell in tile.history[-3:])
-            if len(tile.history) > 1
-            else "never flipped" * bool(tile.history),
-            tile.problem or (badges[number] if badges else Path(tile.path).name),
-        ]
-        for index, text in enumerate(lines):
-            draw.text(
-                (x, y + _SIDE + 2 + index * _LINE), _fitted(text, font, _SIDE), "#666" if index else "black", font
-            )
-    return sheet
+        row, column = divmod(number, columns)
+        x = _GAP + column * width
+        y = top + row * height
+        sheet.paste(_square(tile), (x, y))
+        for line, text in enumerate(_caption(tile, badges[number] if badges else Path(tile.path).name)):
+            draw.text((x, y + _SIDE + 2 + line * _LINE), _fitted(text, font, _SIDE), "#666" if line else "black", font)
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Software", gallery.MARK)
+    buffer = io.BytesIO()
+    sheet.save(buffer, "PNG", pnginfo=info)
+    return buffer.getvalue()
+
+
+def _square(tile: Tile) -> Image.Image:
+    """Return a thumbnail in the middle of a square, at least a pixel across however thin it is."""
+    square = Image.new("RGB", (_SIDE, _SIDE), "#f2f2f2")
+    if tile.thumbnail:
+        picture = Image.open(io.BytesIO(tile.thumbnail))
+        width, height = (max(1, round(side * _SIDE / max(picture.size))) for side in picture.size)
+        square.paste(picture.resize((width, height)), ((_SIDE - width) // 2, (_SIDE - height) // 2))
+    return square
+
+
+def _caption(tile: Tile, badge: str) -> list[str]:
+    label = tile.true_label or "" if tile.conf is None else f"{tile.conf:.2f} {tile.label}"
+    if tile.correction is not None:
+        history = "rejected" if tile.correction == REJECTED else f"corrected to {tile.correction}"
+    elif len(tile.history) == 1:
+        history = "never flipped"
+    else:
+        history = " → ".join(stint.label for stint in tile.history[-3:])
+    return [label, history, tile.problem or badge]
 
 
 def _fitted(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    text = " ".join(text.split())[:400]
-    while font.getlength(text) > width:
-        text = text[:-2] + "…"
-    return text
+    """Return text that fits the width. It is cut in the middle, since long names often start alike."""
+    text = " ".join(text.split())
+    fitted = text
+    kept = min(len(text), width) // 2
+    while font.getlength(fitted) > width:
+        kept -= 1
+        fitted = f"{text[:kept]}…{text[-kept:]}"
+    return fitted

@@ -8,38 +8,45 @@ from nslabels.relations.predicates import NO_DISTANCES, check_predicate
 from nslabels.relations.sandbox import sandbox
 from nslabels.relations.views import Views
 from nslabels.store import Store
+from nslabels.store.connection import register
 from nslabels.store.images import GONE, Images
 
+# Each order's SQL, and its words in a title. Those that look for mistakes put what people have corrected last.
 _ORDERS = {
-    "sample": "hash(id)",
-    "surest": "conf DESC",
-    "doubtful": "conf",
-    "flips": "flips DESC, conf",
-    "distance": "distance DESC",
+    "sample": ("hash(id)", ""),
+    "surest": ("conf DESC", ", the surest first"),
+    "doubtful": ("{corrected}, conf", ", the most doubtful first"),
+    "flips": ("{corrected}, flips DESC, conf", ", the most flipped first"),
+    "distance": ("{corrected}, distance DESC", ", the most distant first"),
 }
 
 
 def show(options: ShowOptions) -> contact_sheet.Sheet:
     """Make a contact sheet, with each image's label, confidence and history."""
-    opened, destination = Store.open(options.store), gallery.check_destination(options.out, contact_sheet.SUFFIXES)
-    source, images = opened.iteration(options.iteration), Images(opened)
+    store = Store.open(options.store)
+    destination = gallery.check_destination(options.out, contact_sheet.SUFFIXES)
+    iteration = store.iteration(options.iteration)
+    require(iteration.distances or options.order != "distance", NO_DISTANCES)
+    images = Images(store)
+    order, order_words = _ORDERS[options.order]
     with sandbox(images, "The predicate") as db:
         views = Views(db, images, options.predicate)
-        views.create("shown", views.labels([source]))
-        check_predicate(views, options.predicate, "shown", source)
-        db.register("_gone", images.read([], f"split = '{GONE}'"))
-        matching = f"FROM (FROM shown WHERE (\n{options.predicate}\n)) ANTI JOIN _gone USING (id)"
+        labels = views.create("shown", views.labels([iteration]))
+        check_predicate(views, options.predicate, labels, iteration)
+        gone = register(db, "_gone", images.read([], f"split = '{GONE}'"))
+        if "{corrected}" in order:
+            corrected = register(db, "_corrected", gallery.read_corrections(images).select(["id"]))
+            order = order.format(corrected=f"id IN (FROM {corrected})")
+        matching = f"FROM (FROM {labels} WHERE (\n{options.predicate}\n)) ANTI JOIN {gone} USING (id)"
         matches = db.execute(f"SELECT count(*) {matching}").fetchall()[0][0]
-        columns = "id, label, conf, prev_label, flips, distance"
-        rows = db.sql(
-            f"SELECT {columns} {matching} ORDER BY {_ORDERS[options.order]}, id LIMIT {int(options.limit)}"
-        ).to_arrow_table()
-    require(matches, f"No image of iteration {source.number} satisfies `{options.predicate}`.")
+        rows = db.sql(f"""
+            SELECT id, label, conf, prev_label, flips, distance {matching}
+            ORDER BY {order}, id LIMIT {options.limit}""").to_arrow_table()
+    require(matches, f"No image of iteration {iteration.number} satisfies `{options.predicate}`.")
     badges = None
     if options.order == "distance":
-        require(source.distances, NO_DISTANCES)
-        badges = [f"distance {value:.3f}" for value in rows["distance"].to_pylist()]
+        badges = ["" if value is None else f"distance {value:.3f}" for value in rows["distance"].to_pylist()]
     rows = rows.add_column(1, "path", images.paths(rows["id"].to_numpy()))
-    return contact_sheet.make_sheet(
-        images, source, rows, badges, options.predicate, matches, destination, Reporter(options.progress)
-    )
+    title = ("All images" if options.predicate == "true" else options.predicate) + order_words
+    reporter = Reporter(options.progress)
+    return contact_sheet.make_sheet(images, iteration, rows, badges, title, matches, destination, reporter)

@@ -14,7 +14,8 @@ from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
 from nslabels.relations.views import SEEN_WHEN_SELECTING, Views
 from nslabels.store import Store, failures, manifests, predictions
-from nslabels.store.connection import define, literal, register
+from nslabels.store.connection import Relation, define, literal, register
+from nslabels.store.records import Manifest
 
 # The relations that are small enough to build whole. A new one needs only a line here.
 _TABLES: dict[str, Callable[[Store], pa.Table]] = {
@@ -66,10 +67,16 @@ def _manifest_rows(views: Views, location: Location | None) -> str:
         # `manifest` is a column too, so fail only if the relation is read.
         columns = "0 AS id, '' AS path, '' AS label, 0.0 AS conf, 0 AS repeats, 0.0 AS weight"
         return f"SELECT {columns} WHERE error({literal(str(error))})"
-    rows = register(views.db, "_manifest", manifests.open_manifest(store, chosen))
-    if aliases := store.class_changes.aliases:  # a manifest keeps the class names that it was made with
-        former = define(views.db, "former_names", list(aliases))
-        current = define(views.db, "current_names", list(aliases.values()))
-        label = f"coalesce({current}[list_position({former}, label)], label)"
-        return views.with_path(f"SELECT * REPLACE ({label} AS label) FROM {rows}")
-    return views.with_path(f"FROM {rows}")
+    return views.with_path(f"FROM {define_manifest(views, chosen)}")
+
+
+def define_manifest(views: Views, manifest: Manifest) -> Relation:
+    """Define a manifest's stored rows, with its classes by today's names."""
+    rows = register(views.db, "_stored_manifest", manifests.open_manifest(views.store, manifest))
+    aliases = views.store.class_changes.aliases
+    if not aliases:
+        return rows
+    former = define(views.db, "former_names", list(aliases))
+    current = define(views.db, "current_names", list(aliases.values()))
+    label = f"coalesce({current}[list_position({former}, label)], label)"
+    return views.create("_manifest", f"SELECT * REPLACE ({label} AS label) FROM {rows}")

@@ -1,128 +1,188 @@
-// Draws one group of tiles at a time, so that a thousand classes open as fast as ten.
-// Users' text only ever goes into text nodes.
+// The gallery of a page in one file: captions, the enlarged view and the keys. Its markup is in gallery.html.
 "use strict";
-const $ = (id) => document.getElementById(id);
-const data = JSON.parse($("data").textContent);
-const REJECT = -1;
-const marks = new Map(); // image id -> class index, or REJECT
-let unsaved = false;
-let opened = null;
 
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
+// `classes` is a list of names, and `marks` is as in marks.js. Returns a function that shows some strips.
+function createGallery(tiles, classes, marks) {
+  const known = new Set(classes);
+  const grid = createGrid($("gallery"), { paint, onClick: enlarge });
+  const dialog = $("detail");
+  const picker = $("detail-label");
+  let isArmed = false;
 
-function picture(tile) {
-  if (!tile.thumbnail) return tile.problem;
-  return Object.assign(new Image(), { src: tile.thumbnail, alt: tile.label ?? "" });
-}
+  // A pool folder's name is a true label only if it is a class.
+  const truth = (tile) => (known.has(tile.true_label) ? tile.true_label : null);
+  // What the digit keys stand for: every class if there are few, and else the model's guesses.
+  const choices = (tile) =>
+    classes.length <= DIGITS.length ? classes : tile.guesses.map(([name]) => name).filter((name) => known.has(name));
 
-function line(className, left, right = "") {
-  return element("span", className, element("span", "", left), element("span", "muted", right));
-}
+  // The best word on an image's class: a mark's, a correction's, its given label's, or else the model's.
+  function bestLabel({ tile, label }) {
+    const given = tile.split === "unlabeled" ? null : truth(tile);
+    return marks.get(tile)?.says || tile.correction || given || label || truth(tile);
+  }
 
-function footnote(tile) {
-  const mark = marks.get(tile.id);
-  if (mark !== undefined) return line("mark", mark === REJECT ? "rejected" : `→ ${data.classes[mark].name}`);
-  if (tile.correction) return line("muted", tile.correction);
-  const others = new Set(tile.history.map((spell) => spell[2]).filter((label) => label !== tile.label));
-  const flips = tile.history.length - 1;
-  const word = tile.history.at(-1)?.[2] === tile.label ? "was" : "also";
-  if (others.size) return line("muted", `${word} ${[...others].join(", ")}`, flips > 1 ? `${flips} flips` : "");
-  return line("muted", tile.history.length ? "never flipped" : tile.split);
-}
+  function describe(says) {
+    return says === WITHDRAWN ? "correction withdrawn" : says === REJECTED ? "rejected" : `→ ${says}`;
+  }
 
-function tileButton(id, badge) {
-  const tile = data.tiles[id];
-  const button = element(
-    "button",
-    marks.has(id) ? "tile marked" : "tile",
-    element("div", "picture", picture(tile)),
-    line("", tile.label ?? tile.true_label ?? "", tile.conf?.toFixed(2)),
-    footnote(tile),
-    ...(badge ? [line("muted", badge)] : []),
+  function history({ tile, label }) {
+    const others = new Set(tile.history.map((stint) => stint[2]).filter((name) => name !== label));
+    const flips = tile.history.length - 1;
+    const word = tile.history.at(-1)?.[2] === label ? "was" : "also";
+    if (others.size) return captionLine("muted", `${word} ${[...others].join(", ")}`, flips > 1 ? `${flips} flips` : "");
+    return captionLine("muted", tile.history.length ? "never flipped" : tile.split);
+  }
+
+  function caption(card) {
+    const { tile, label, conf, badge } = card;
+    const mark = marks.get(tile);
+    const lines = [];
+    if (tile.correction !== null) {
+      lines.push(captionLine("corrected", tile.correction || "rejected", "corrected"));
+      if (label) lines.push(captionLine("muted", `model: ${label}`, conf.toFixed(2)));
+    } else {
+      lines.push(captionLine("", label ?? tile.true_label, conf?.toFixed(2)));
+      lines.push(label && truth(tile) && truth(tile) !== label ? captionLine("wrong", `✗ truly ${truth(tile)}`) : history(card));
+    }
+    if (badge) lines.push(captionLine("muted", badge));
+    if (mark) lines.push(captionLine("mark", describe(mark.says), mark.saved ? "saved" : ""));
+    return lines;
+  }
+
+  function paint(card) {
+    card.mark = marks.get(card.tile);
+    card.button.classList.toggle("marked", Boolean(card.mark));
+    card.button.classList.toggle("saved", Boolean(card.mark?.saved));
+    card.button.lastChild.replaceChildren(...caption(card));
+  }
+
+  function moveTo(card) {
+    if (!card) return;
+    if (dialog.open) enlarge(card);
+    else card.button.focus();
+  }
+
+  function enlarge(card) {
+    grid.select(card);
+    const { tile } = card;
+    const facts = [
+      ["Image", `${tile.id}, in ${tile.split === "unlabeled" ? "the pool" : tile.split}`],
+      [truth(tile) ? "Given label" : "Folder", tile.true_label],
+      ["Corrected", tile.correction === REJECTED ? "rejected" : tile.correction],
+      ...tile.history.map(([first, last, label, conf]) => [
+        first === last ? `Iteration ${first}` : `Iterations ${first}–${last}`,
+        `${label} (${conf.toFixed(2)})`,
+      ]),
+    ].filter(([, value]) => value);
+    $("detail-facts").replaceChildren(...facts.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]));
+    $("detail-picture").replaceChildren(tilePicture(tile));
+    $("detail-path").textContent = tile.path;
+    Object.assign($("detail-original"), { href: tile.url ?? "", hidden: !tile.url });
+    $("detail-place").textContent = `${card.index + 1} of ${grid.cards.length}`;
+    const probabilities = new Map(tile.guesses);
+    $("detail-choices").replaceChildren(
+      ...choices(tile).map((name, index) => {
+        const probability = element("span", "muted", probabilities.get(name)?.toFixed(2));
+        const button = element("button", "", element("kbd", "", DIGITS[index]), element("span", "", name), probability);
+        return Object.assign(button, { value: name, onclick: () => decide(name) });
+      }),
+    );
+    if (!picker.length) for (const name of classes) picker.add(new Option(name, name));
+    paintDialog();
+    if (!dialog.open) {
+      isArmed = false;
+      dialog.showModal();
+    }
+    dialog.focus();
+  }
+
+  function paintDialog() {
+    const mark = marks.get(grid.current.tile);
+    const label = bestLabel(grid.current);
+    picker.selectedIndex = classes.indexOf(label);
+    for (const button of $("detail-choices").children) button.classList.toggle("chosen", button.value === label);
+    $("detail-mark").textContent = mark ? `Marked: ${describe(mark.says)}` : "";
+    $("detail-clear").hidden = !mark;
+    $("detail-withdraw").hidden = grid.current.tile.correction === null;
+  }
+
+  function decide(says) {
+    marks.set(grid.current.tile, says);
+    moveTo(grid.cards[grid.current.index + 1]);
+  }
+
+  function close() {
+    const { button } = grid.current; // closing gives the focus back to the tile that was opened first
+    dialog.close();
+    button.focus();
+  }
+
+  function decideAndClose(says) {
+    marks.set(grid.current.tile, says);
+    close();
+  }
+
+  function undo() {
+    const content = marks.undo();
+    moveTo(grid.cards.find(({ tile }) => tile.content === content));
+  }
+
+  const keys = {
+    ...grid.arrowKeys(moveTo),
+    y: () => known.has(bestLabel(grid.current)) && decide(bestLabel(grid.current)),
+    x: () => decide(REJECTED),
+    w: () => decide(WITHDRAWN),
+    z: undo,
+    Backspace: () => marks.set(grid.current.tile, undefined),
+    "/": () => (enlarge(grid.current), picker.focus()),
+  };
+  for (const [index, digit] of [...DIGITS].entries()) {
+    keys[digit] = () => index < choices(grid.current.tile).length && decide(choices(grid.current.tile)[index]);
+  }
+
+  // In the list of classes, letters find a name, and Enter takes it.
+  const pickerKeys = { Enter: () => picker.value && decide(picker.value) };
+  $("gallery").onkeydown = dialog.onkeydown = (event) => pressKey(event.target === picker ? pickerKeys : keys, event);
+  picker.onchange = () => marks.set(grid.current.tile, picker.value);
+  $("detail-set").onclick = () => (picker.value ? decideAndClose(picker.value) : picker.focus());
+  $("detail-reject").onclick = () => decideAndClose(REJECTED);
+  $("detail-withdraw").onclick = () => decideAndClose(WITHDRAWN);
+  $("detail-clear").onclick = () => decideAndClose(undefined);
+  $("detail-previous").onclick = keys.ArrowLeft;
+  $("detail-next").onclick = keys.ArrowRight;
+  $("detail-close").onclick = close;
+  dialog.oncancel = (event) => (event.preventDefault(), close());
+
+  // The second click of a double click on a tile lands in the dialog, and must do nothing there.
+  for (const type of ["mousedown", "click"]) {
+    const guard = (event) => {
+      isArmed ||= event.detail <= 1;
+      if (isArmed) return;
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    dialog.addEventListener(type, guard, true);
+  }
+
+  marks.onChange(() => {
+    for (const card of grid.cards) if (card.mark !== marks.get(card.tile)) paint(card);
+    if (dialog.open) paintDialog();
+  });
+
+  $("keys-classes").replaceChildren(
+    ...(classes.length <= DIGITS.length
+      ? classes.map((name, index) => element("span", "", element("kbd", "", DIGITS[index]), ` ${name}`))
+      : [element("span", "", element("kbd", "", "1"), "–", element("kbd", "", "9"), " the model's guesses")]),
   );
-  button.title = tile.path;
-  button.dataset.id = id;
-  button.onclick = () => openDetail(tile);
-  return button;
-}
 
-function draw() {
-  const strips = data.groups[$("group")?.selectedIndex ?? 0]?.strips ?? [];
-  $("gallery").replaceChildren(
-    ...strips.map(({ title, ids, badges }) => {
-      const tiles = ids.map((id, index) => tileButton(id, badges?.[index]));
-      return element("div", "", title && element("h3", "", title), element("div", "strip", ...tiles));
-    }),
-  );
-  $("marks").hidden = !marks.size;
-  $("marks-count").textContent = `${marks.size} marked`;
-}
-
-function openDetail(tile) {
-  opened = tile;
-  const choice = $("detail-label");
-  if (!choice.length) for (const { name } of data.classes) choice.add(new Option(name));
-  const mark = marks.get(tile.id) ?? REJECT;
-  choice.selectedIndex = mark === REJECT ? data.classes.findIndex(({ name }) => name === (tile.label ?? tile.true_label)) : mark;
-  const facts = [
-    ["Image", `${tile.id}, ${tile.split}`],
-    ["True label", tile.true_label],
-    ["Corrected", tile.correction],
-    ...tile.history.map(([first, last, label, conf]) => [
-      first === last ? `Iteration ${first}` : `Iterations ${first}–${last}`,
-      `${label} (${conf.toFixed(2)})`,
-    ]),
-  ].filter(([, value]) => value);
-  $("detail-facts").replaceChildren(...facts.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]));
-  $("detail-picture").replaceChildren(picture(tile));
-  $("detail-path").textContent = tile.path;
-  $("detail-clear").hidden = !marks.has(tile.id);
-  $("detail").showModal();
-}
-
-// A click rather than the form's submit, which a notebook's sandbox may block.
-for (const button of $("detail").querySelectorAll("button")) {
-  button.onclick = (event) => {
-    event.preventDefault();
-    const index = $("detail-label").selectedIndex;
-    if (button.value === "label" && index < 0) return $("detail-label").focus();
-    if (button.value === "clear") marks.delete(opened.id);
-    else if (button.value) marks.set(opened.id, button.value === "reject" ? REJECT : index);
-    unsaved ||= Boolean(button.value);
-    $("detail").close();
-    draw();
-    document.querySelector(`.tile[data-id="${opened.id}"]`).focus({ preventScroll: true });
+  return function show(strips) {
+    if (dialog.open) dialog.close();
+    const makeCard = (tile, badge, [label, conf] = [tile.label, tile.conf]) => ({ tile, label, conf, badge });
+    grid.show(
+      strips.map(({ title, ids, badges, predictions }) => ({
+        title,
+        cards: ids.map((id, index) => makeCard(tiles[id], badges?.[index], predictions?.[index])),
+      })),
+    );
   };
 }
-
-$("save").onclick = () => {
-  const quoted = (text) => `"${text.replaceAll('"', '""')}"`;
-  const rows = [...marks].map(
-    ([id, mark]) => `${quoted(data.tiles[id].cell)},${mark === REJECT ? ",true" : `${quoted(data.classes[mark].cell)},`}\n`,
-  );
-  const href = URL.createObjectURL(new Blob(["\ufeffpath,label,reject\n", ...rows], { type: "text/csv" }));
-  Object.assign(document.createElement("a"), { href, download: "corrections.csv" }).click();
-  unsaved = false;
-};
-
-addEventListener("beforeunload", (event) => {
-  if (unsaved && marks.size) event.preventDefault();
-});
-
-if ($("group")) {
-  const groups = $("group");
-  for (const { title } of data.groups) groups.add(new Option(title));
-  groups.onchange = draw;
-  for (const [id, step] of [["previous", -1], ["next", 1]]) {
-    $(id).onclick = () => {
-      groups.selectedIndex = (groups.selectedIndex + step + groups.length) % groups.length;
-      draw();
-    };
-  }
-}
-draw();

@@ -30,7 +30,7 @@ def _spelling(declared: Declaration, parameter: Any) -> str:
 
 def _result(name: str) -> str:
     """Describe what a command's function returns. Its annotation is resolved in the module that it imports."""
-    module = next(word for word in getattr(nslabels, name).__wrapped__.__code__.co_names if "." in word)
+    module = next(word for word in inspect.unwrap(getattr(nslabels, name)).__code__.co_names if "." in word)
     returned = inspect.signature(getattr(import_module(module), name), eval_str=True).return_annotation
     return "; or ".join(
         ", ".join(f"`{field.name}`" for field in dataclasses.fields(kind))

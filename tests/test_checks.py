@@ -75,6 +75,7 @@ def test_half_precision_that_overflows_is_dropped_and_the_iteration_says_so(jpeg
 
 
 def test_compiled_code_that_is_wrong_is_dropped(jpegs, monkeypatch):
+    monkeypatch.setattr(backend.Backend, "compiler", FastPath.COMPILED)
     monkeypatch.setattr(torch, "compile", lambda network, **_: lambda x: -network(x))
     assert "Running without compilation: on 16" in nslabels.infer(teacher="teacher", compile=True, **ON_CPU).notes[1]
     assert_same_labels()

@@ -91,8 +91,7 @@ def test_the_defaults_of_mps(monkeypatch, version, layout):
 @pytest.mark.parametrize(
     ("name", "precision", "training", "images"),
     [
-        ("cpu", "bf16", False, 10_000),
-        ("cpu", "fp32", False, math.inf),
+        ("cpu", "bf16", False, math.inf),
         ("cpu", "bf16", True, math.inf),
         ("cuda", "fp16", False, 1_000_000),
         ("cuda", "bf16", True, 1_000_000),

@@ -154,7 +154,7 @@ def _calls_a_second(run: Callable[[Iterable[Item]], Iterator[object]], items: It
 
 def _libraries() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"torch": str(torch.__version__)}
-    for name in ("timm", "torchcodec", "triton", "pillow"):
+    for name in ("timm", "torchcodec", "triton", "openvino", "pillow"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

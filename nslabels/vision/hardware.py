@@ -65,12 +65,8 @@ class Hardware:
         return min(power_of_two_below(pixels / math.prod(size)), self.max_batch)
 
     def compile_threshold(self, precision: str, *, training: bool) -> float:
-        """Return the forward FLOPs of a whole job above which compiling wins.
-
-        Compiling takes about 20 s for inference and 60 s for training. On a CPU it speeds up only half precision
-        inference: with batch norm folded, fp32 is about as fast already.
-        """
-        return math.inf if training or precision == "fp32" else 2e13
+        """Return the forward FLOPs of a whole job above which torch.compile wins back the time that it takes."""
+        return math.inf
 
     def jpeg_decoders(self, threads: int) -> int:
         """Return how many of the loading threads may decode JPEGs at once."""
@@ -140,9 +136,6 @@ class Mps(Hardware):
     def precision(self, *, training: bool) -> str:
         return "fp32" if training else "fp16"
 
-    def compile_threshold(self, precision: str, *, training: bool) -> float:
-        return math.inf
-
     def seed(self, seed: int) -> None:
         torch.mps.manual_seed(seed)
 
@@ -198,7 +191,7 @@ class Cuda(Hardware):
         return "bf16" if training and has_bf16 else "fp16"
 
     def compile_threshold(self, precision: str, *, training: bool) -> float:
-        return 3e15
+        return 3e15  # about 370,000 passes of a ResNet-50, against up to a minute of compiling
 
     def jpeg_decoders(self, threads: int) -> int:
         # Four threads keep a JPEG engine busy, and each holds full-size images. Without an engine, nvJPEG does

@@ -38,7 +38,7 @@ def one_pool(steps: int, seed: int, tail: float) -> list[float]:
         teacher = nslabels.train(model="nsnet16", steps=200, batch_size=32, hflip=0, color=False, seed=seed)
         for number, options in enumerate(RULES.values()):
             store = shutil.copytree("nslabels.db", f"{number}.db")  # so that none sees another's labels
-            outcome = nslabels.run(steps=steps, relabels=4, control=False, seed=seed, store=store, **options)
+            outcome: Any = nslabels.run(steps=steps, relabels=4, control=False, seed=seed, store=store, **options)
             found.append(nslabels.eval(outcome.student, split="val", store=store).models[0].accuracy)
     return [teacher.val_accuracy or 0, *found]
 

@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md."""
 
 import ast
+import graphlib
 import re
 import sys
 import tomllib
@@ -59,3 +60,18 @@ def test_every_library_is_declared_with_a_lower_bound():
     spelt |= {"huggingface_hub": "huggingface-hub", "open_clip": "open-clip-torch"}
     used = {name.partition(".")[0] for file in FILES for name in imported(file)} - sys.stdlib_module_names
     assert {spelt.get(name, name) for name in used} - declared == {"nslabels"}
+
+
+def test_no_two_packages_import_each_other():
+    def package(name):
+        return name.split(".")[1]
+
+    packages = {name.split(".")[1] for name in PROJECT["tool"]["setuptools"]["packages"] if "." in name}
+    graph = {name: set() for name in packages}
+    for file in FILES:
+        own = package(".".join(["nslabels", *file.parts]).replace("nslabels.nslabels", "nslabels"))
+        if own in packages:
+            used = {package(name) for name in imported(file, at_once=True) if name.startswith("nslabels.")}
+            graph[own] |= used & packages - {own}
+    assert graph["trainer"]
+    graphlib.TopologicalSorter(graph).prepare()

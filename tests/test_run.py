@@ -267,7 +267,7 @@ def test_with_no_val_one_is_held_out_if_there_are_enough_labels(count, held, ver
     nslabels.add(make_folder("pool", dict.fromkeys(CLASSES, 10), seed=1))
     result = nslabels.run(color=False, **QUICK)
     assert (nslabels.status().images["val"], result.images, result.verdict) == (held, held, verdict)
-    assert ("nothing is checked" in result.notes[0]) == (not held)
+    assert any("nothing is checked" in note for note in result.notes) == (not held)
 
 
 def test_with_no_labels_a_pretrained_teacher_needs_no_control(taught):

@@ -240,7 +240,7 @@ def preprocessings(network: nn.Module, size: tuple[int, int], stats: DataStats) 
     crop_pct = 1.0 if stats.side < _SMALL_SIDE else min(native.crop_pct, 1.0)
     final = replace(native, input_size=(native.input_size[0], *size), crop_pct=crop_pct)
     if native.crop_mode == "squash" or size[0] != size[1]:  # it goes on seeing images in the shape that it knows
-        return final, replace(final, input_size=(3, *(int(side / crop_pct) for side in size)), crop_pct=1.0)
+        return final, replace(final, input_size=(3, int(size[0] / crop_pct), int(size[1] / crop_pct)), crop_pct=1.0)
     final = replace(final, crop_mode="center")
     side = int(size[0] / crop_pct)
     height = round(side * max(1, 1 / stats.aspect))

@@ -64,7 +64,7 @@ def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
     networks = as_tuple(options.student)
     if not networks and line and line[0].features and options.warm is not False:
         defaults = [line[0].name] if options.warm else default_students(line[0], measure_data(run.ctx))
-        networks = tuple(defaults[: options.rounds])
+        networks = tuple(run.ctx.on_rank0(lambda: [each for each in defaults if _loads(run, each)])[: options.rounds])
     warm = options.warm if options.warm is not None else not networks and bool(line) and _should_continue(run, line[-1])
 
     listed = max(len(networks), len(as_tuple(options.ratio)))
@@ -88,6 +88,16 @@ def fine_tune_options(run: RunState, model: Model, size: int | None = None) -> T
     steps = max(1, int(FINE_TUNE_SHARE * model.recipe["steps"]))
     options = replace(run.options_for(), init=model.name, steps=steps, lr=model.recipe["lr"] / 10, compile=False)
     return replace(options, img_size=size, freeze=0.3, ops=0, cutout=0, min_crop=1) if size else options
+
+
+def _loads(run: RunState, name: str) -> bool:
+    """Return whether a default student's weights can be had. If not, the run goes on without it."""
+    try:
+        models.create(models.resolve(run.ctx.store, name))
+    except NslabelsError as error:
+        run.ctx.reporter.note(f"Going on without {name}. {error}")
+        return False
+    return True
 
 
 def _should_continue(run: RunState, root: Model) -> bool:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
+from nslabels.options.images import Split
 from nslabels.stats import Verdict, compare, judge
 from nslabels.store import model_files
-from nslabels.store.images import Images, Split
+from nslabels.store.images import Images
 from nslabels.store.records import Model, now
 from nslabels.trainer.job import Context
 from nslabels.trainer.state import name_claim

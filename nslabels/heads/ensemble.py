@@ -142,7 +142,11 @@ def _fit(
     if names is not None:
         scores.append(names)
         held_scores.append(names[rows])
-    scales = _fit_scales(np.stack(held_scores), labels[rows])
+    # The prior on the names' scale would keep some of it even where the labels show that the names mislead.
+    fits = [_fit_scales(np.stack(held_scores[:kinds]), labels[rows]) for kinds in range(len(scores), 0, -1)]
+    scales, _ = min(fits, key=lambda fit: fit[1])
+    scores = scores[: len(scales)]
+    held_scores = held_scores[: len(scales)]
     log_probs = log_softmax(np.tensordot(scales, held_scores, 1), 1) if folds else y[:0]
     return _Candidate(
         logits=np.tensordot(scales, scores, 1).astype(np.float32),
@@ -152,15 +156,16 @@ def _fit(
     )
 
 
-def _fit_scales(scores: Matrix, labels: Labels) -> NDArray[np.float64]:
-    """Return what to multiply each kind of held-out score by (temperature scaling), given (kinds, n, classes) of them.
+def _fit_scales(scores: Matrix, labels: Labels) -> tuple[NDArray[np.float64], float]:
+    """Return what to multiply each kind of held-out score by (temperature scaling), and the loss that this leaves.
 
+    `scores` are (kinds, n, classes).
     Few labels may all be right, which would make the scales endless. So each has a log-normal prior at its usual value.
     The ridge scores are about 0 or 1, and the gap that outweighs the other classes grows with the log of their number.
     """
     usual = np.array([3 + 3.5 * math.log(scores.shape[2]), _USUAL_NAME_SCALE][: len(scores)])
     if not len(labels):
-        return usual
+        return usual, 0
     own = scores[:, np.arange(len(labels)), labels].sum(1)
 
     def objective(shifts: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
@@ -170,7 +175,7 @@ def _fit_scales(scores: Matrix, labels: Labels) -> NDArray[np.float64]:
         return loss, scales * (np.tensordot(scores, np.exp(log_probs)) - own) + 2 * shifts
 
     found = minimize(objective, np.zeros(len(usual)), jac=True, method="L-BFGS-B", bounds=[(-6, 4)] * len(usual))
-    return np.asarray(usual * np.exp(found.x))
+    return usual * np.exp(found.x), found.fun
 
 
 def _is_clearly_better(candidate: _Candidate, best: _Candidate) -> bool:

@@ -16,7 +16,7 @@ from nslabels.heads.graph import Matrix
 
 _SHRINKAGES = (0.02, 0.1, 0.5, 5.0)  # added to the covariance's diagonal, as a share of its mean
 _FOLDS = 5
-_ENOUGH_HELD_OUT = 300  # rows: once the folds have given this many, the rest are skipped
+_ENOUGH_HELD_OUT = 2000  # rows: once the folds have given this many, the rest are skipped
 _MAX_LABEL_WEIGHT = 5
 
 
@@ -50,21 +50,30 @@ def distil(layers: list[Matrix], labels: Labels, probabilities: Matrix) -> tuple
     folds = [fold == number for number in np.flatnonzero(sizes) if sizes[:number].sum() < _ENOUGH_HELD_OUT]
     held = np.concatenate([labels[:0], *map(np.flatnonzero, folds)])
 
-    best = np.inf, 0, _SHRINKAGES[-1], 1.0
+    in_pool = held >= len(labels)
+    follows_pool = in_pool.sum() > len(held) / 2
+
+    best = np.inf, 0, _SHRINKAGES[-1], truth[:0]
     for index, features in enumerate(layers if folds else []):
         fits = [_Discriminant(features, targets, np.where(rows, 0, weights)) for rows in folds]
         for shrinkage in _SHRINKAGES:
             logits = np.vstack(
                 [fit.head(shrinkage).logits(features[rows]) for fit, rows in zip(fits, folds, strict=True)]
             )
-            scale = scale_to_labels(logits, truth[held])
-            loss = -weights[held] @ (truth[held] * log_softmax(scale * logits, 1)).sum(1)
-            if (in_pool := held >= len(labels)).mean() > 0.5:
-                scale = scale_to_teacher(logits[in_pool], truth[held[in_pool]])
-            best = min(best, (loss, index, shrinkage, scale))
-    _, index, shrinkage, scale = best
+            if follows_pool:  # with so many rows, expected accuracy chooses better than the likelihood does
+                loss = -weights[held] @ truth[held, logits.argmax(1)]
+            else:
+                calibrated = scale_to_labels(logits, truth[held]) * logits
+                loss = -weights[held] @ (truth[held] * log_softmax(calibrated, 1)).sum(1)
+            if loss < best[0]:
+                best = loss, index, shrinkage, logits
+    _, index, shrinkage, logits = best
     head = _Discriminant(layers[index], targets, weights).head(shrinkage)
-    if not folds:  # with one image a class and no pool, nothing says how sure to be, so it is made unsure
+    if follows_pool:
+        scale = scale_to_teacher(logits[in_pool], truth[held[in_pool]])
+    elif folds:
+        scale = scale_to_labels(logits, truth[held])
+    else:  # with one image a class and no pool, nothing says how sure to be, so it is made unsure
         scale = 1 / max(float(np.ptp(head.logits(layers[index]))), 1e-6)
     return index, Head(np.float32(scale) * head.weight, np.float32(scale) * head.bias)
 

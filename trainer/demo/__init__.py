@@ -64,6 +64,7 @@ def demo(options: DemoOptions) -> Demo:
 
     teacher = train(replace(_TEACHER, **vars(options)))
     outcome = run(replace(_RUN, teacher=teacher.name, **vars(options)))
+    assert isinstance(outcome, Outcome)
     return Demo(
         store=target.path,
         teacher=outcome.teacher,

@@ -16,6 +16,8 @@ from nslabels.cli import render
 from nslabels.trainer import budget, checkpoint, config, data, train
 from nslabels.trainer import run as run_module
 from nslabels.vision import loader
+from nslabels.vision.backend import Backend
+from nslabels.vision.fast_paths import FastPath
 
 QUICK = {"steps": 12, "batch_size": 16, "lr": 1e-4}
 ALIKE = ("steps", "batch_size", "lr", "img_size", "color")
@@ -100,6 +102,7 @@ def test_the_papers_recipe_has_fresh_growing_students(taught, monkeypatch):
 
 
 def test_more_relabellings_and_rounds_compile_nothing_more(taught, monkeypatch):
+    monkeypatch.setattr(Backend, "compiler", FastPath.COMPILED)
     graphs, compile = [], torch.compile
     monkeypatch.setattr(run_module, "MIN_GAIN", -1)
 

@@ -127,8 +127,9 @@ class Relabeller:
         return bool(re.search(rf"\b({columns})\b", f"{options.where} {options.weight}", re.IGNORECASE))
 
     def _decide_on_compiling(self, teacher: Classifier, passes: int) -> None:
-        if self._compile is None:
-            ctx = self._run.ctx
+        ctx = self._run.ctx
+        # A GPU's compiled code serves every pass. A CPU's runtime converts each set of weights, and decides for itself.
+        if self._compile is None and ctx.device.type != "cpu":
             flops = count_flops(teacher.network, teacher.preprocessing.input_size)
             flops *= passes * Images(ctx.store).table.count_rows(TO_LABEL)
             self._compile = worth_compiling(ctx.device, ctx.precision, flops, training=False)

@@ -389,8 +389,9 @@ class DemoOptions(Options):
 
 
 def to_toml(values: Mapping[str, object]) -> str:
-    """Return options as the text of a config file. JSON writes their scalars and lists just as TOML does."""
-    return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+    """Return options as the text of a config file. JSON writes them as TOML does, but for the character DEL."""
+    text = "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+    return text.replace("\x7f", "\\u007f")
 
 
 def _read_config(path: Path, options: type[Options]) -> dict[str, object]:

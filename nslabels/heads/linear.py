@@ -18,6 +18,7 @@ _SHRINKAGES = (0.02, 0.1, 0.5, 5.0)  # added to the covariance's diagonal, as a 
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # rows: once the folds have given this many, the rest are skipped
 _MAX_LABEL_WEIGHT = 5
+_TRUSTED_LABELS = 20  # in a class, at which they count as much as the pool in calibration
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,25 @@ def distil(layers: list[Matrix], labels: Labels, probabilities: Matrix) -> tuple
                 best = loss, index, shrinkage, logits
     _, index, shrinkage, logits = best
     head = _Discriminant(layers[index], targets, weights).head(shrinkage)
-    if follows_pool:
-        scale = scale_to_teacher(logits[in_pool], truth[held[in_pool]])
-    elif folds:
-        scale = scale_to_labels(logits, truth[held])
+    if folds:
+        scale = _temperature(logits, truth[held], in_pool, len(labels) / classes)
     else:  # with one image a class and no pool, nothing says how sure to be, so it is made unsure
         scale = 1 / max(float(np.ptp(head.logits(layers[index]))), 1e-6)
     return index, Head(np.float32(scale) * head.weight, np.float32(scale) * head.bias)
+
+
+def _temperature(logits: Matrix, truth: Matrix, in_pool: NDArray[np.bool_], labels_per_class: float) -> float:
+    """Return the factor that calibrates held-out logits, as a geometric mean of the pool's answer and the labels'.
+
+    A held-out label has still shaped the pool's pseudo-labels, so it flatters the head unless its class has many.
+    """
+    if in_pool.all():
+        return scale_to_teacher(logits, truth)
+    by_labels = scale_to_labels(logits[~in_pool], truth[~in_pool])
+    if not in_pool.any():
+        return by_labels
+    trust = labels_per_class / (labels_per_class + _TRUSTED_LABELS)
+    return float(by_labels**trust * scale_to_teacher(logits[in_pool], truth[in_pool]) ** (1 - trust))
 
 
 def _row_weights(targets: Matrix, labeled: int) -> Matrix:

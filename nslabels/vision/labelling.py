@@ -242,6 +242,7 @@ class Labeller:
             teacher_parameters=teacher.parameters,
             preprocessing=teacher.preprocessing,
             precision=teacher.precision,
+            runtime=teacher.runtime,
             features=features.key if features else "",
             distances=features is not None and bool(features.has(images.labeled()["id"].to_numpy()).any()),
             top_k=min(self.top_k, len(teacher.classes)),

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import typer.main
+from test_embed import save_backbone
+from test_open_clip import save_open_clip
 
 import nslabels
 from helpers import COLOURS, encoded, picture, save_teacher, write
@@ -59,8 +61,18 @@ def make_files():
 @pytest.fixture
 def small(monkeypatch):
     make_files()
-    stand_in, resolve = save_teacher("weights", CLASSES), models.resolve
-    monkeypatch.setattr(models, "resolve", lambda store, name: resolve(store, stand_in if "_in1k" in name else name))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    stand_ins = {
+        "_in1k": save_teacher("weights", CLASSES),
+        "dinov2": save_backbone(img_size=32),
+        "SigLIP": save_open_clip("clip"),
+    }
+    resolve = models.resolve
+
+    def stand_in(store, name):
+        return resolve(store, next((folder for part, folder in stand_ins.items() if part in name), name))
+
+    monkeypatch.setattr(models, "resolve", stand_in)
     monkeypatch.setattr(config, "SAMPLES", 20)
     monkeypatch.setattr(eval, "_ROBUSTNESS_IMAGES", 2)
 

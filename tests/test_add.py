@@ -175,8 +175,8 @@ def test_bad_input_writes_nothing(files, options, message):
 def test_a_renamed_held_out_file_never_joins_the_pool():
     nslabels.add(make_folder("val", {"a": 2}), as_="val")
     os.rename("val/a/00.png", "val/a/renamed.png")
-    assert "add them with --as" in nslabels.add("val").notes[-1]
-    assert names("excluded = 'leak'") == ["val/a/renamed.png"]
+    nslabels.add("val")
+    assert names("split = 'val' AND true_label = 'a'") == ["val/a/01.png", "val/a/renamed.png"]
 
 
 def test_folders_whose_parent_has_moved_keep_their_ids_and_splits():

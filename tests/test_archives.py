@@ -111,10 +111,12 @@ def test_one_archive_for_each_class():
     assert rows("SELECT label, labeled FROM classes") == [("cat", 2), ("dog", 2)]
 
 
-def test_a_repacked_archive_drops_what_has_left_it():
+def test_a_second_archive_of_one_name_moves_what_it_has_and_drops_nothing():
     nslabels.add(pack("t.zip", {"cat/0.png": png(0), "cat/1.png": png(1), "dog/junk.png": png(2)}), as_="labeled")
-    assert nslabels.add(pack("t.zip", {"cat/0.png": png(0), "dog/1.png": png(1)}), as_="labeled").gone == 2
-    assert rows("SELECT label, labeled FROM classes") == [("cat", 1), ("dog", 1)]
+    assert nslabels.add(pack("t.zip", {"cat/0.png": png(0), "dog/1.png": png(1)}), as_="labeled").gone == 1
+    assert rows("SELECT label, labeled FROM classes") == [("cat", 1), ("dog", 2)]
+    nslabels.add(pack("t.zip", {"cat/0.png": png(3)}), as_="labeled")
+    assert rows("SELECT label, labeled FROM classes") == [("cat", 2), ("dog", 2)]
 
 
 def test_odd_members_are_images_or_failures():

@@ -31,6 +31,7 @@ LABELS = "iteration id path split label label_id conf margin entropy top_ids top
         ("drift(1, 1)", "id path label_a label_b conf_a conf_b flipped tv"),
         ("manifest", "id path label conf repeats weight"),
         ("classes", "label_id label labeled"),
+        ("decisions", "decision batch created command action id path hash label value undoes undone"),
         ("iterations", "iteration complete teacher"),
         ("models", "name architecture init"),
         ("manifests", "manifest iteration predicate"),
@@ -45,7 +46,7 @@ def test_relations_have_their_columns(taught, relation, columns):
 
 def test_relations_are_empty_before_there_is_anything_in_them():
     add_tiny([0])
-    for relation in ("labels", "latest", "classes", "iterations", "models", "manifests", "failures"):
+    for relation in ("labels", "latest", "classes", "iterations", "models", "manifests", "failures", "decisions"):
         assert rows(f"FROM {relation}") == []
     with pytest.raises(NslabelsError, match="no manifest"):
         nslabels.sql("FROM images, manifest")

@@ -13,7 +13,7 @@ from nslabels.maintenance.expected import PRIMARY, blob_tables, expected_tables,
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.maintenance import VerifyOptions
 from nslabels.progress import Reporter
-from nslabels.store import Store, labels, location_of, manifests, model_files, tables
+from nslabels.store import Store, decisions, labels, location_of, manifests, model_files, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, Images
 from nslabels.store.reader import ImageReader
@@ -72,6 +72,8 @@ class _Verifier:
         for expected in dict.fromkeys(expected_tables(store)):
             self.check_table(expected.what, store.uri(expected.table), expected.version)
         self._check_if_sound("images", partial(self._blobs, store))
+        if self._is_sound("images"):
+            self._check_if_sound("decisions", partial(self._decisions, store))
         for name in PRIMARY:
             if self._is_sound(name) and lacks_last_commit(store, name):
                 self.reporter.note(
@@ -127,8 +129,9 @@ class _Verifier:
         if version is not None:
             table = tables.get(uri, version)
         without_digest = 0
-        for name, digest in tables.digests(table).items():
-            if (path := f"{uri}/data/{name}") not in self.files:
+        files = {f"data/{name}": digest for name, digest in tables.digests(table).items()}
+        for name, digest in (files | tables.deletion_digests(table)).items():
+            if (path := f"{uri}/{name}") not in self.files:
                 self.files.add(path)
                 without_digest += digest is None
                 if not fs.is_file(path):
@@ -147,6 +150,13 @@ class _Verifier:
     def _blobs(self, store: Store) -> Problems:
         for name in blob_tables(Images(store)):
             yield from self._table(store.uri(name), None)
+
+    def _decisions(self, store: Store) -> Problems:
+        images = Images(store)
+        if images.log.batch:
+            yield from self._table(store.uri("decisions"), None)
+            if store.uri("decisions") not in self._missing:
+                decisions.open_log(images)
 
     def _image_files(self, store: Store) -> Problems:
         images = Images(store)

@@ -88,11 +88,11 @@ def robustness_rows(records: Iterable[Robustness]) -> pa.Table:
 
 
 def classes(store: Store) -> pa.Table:
-    """Return the newest iteration's classes, then any that only the labelled images have."""
+    """Return the newest iteration's classes, then any that only the labelled images have or people have added."""
     labeled = Images(store).class_counts()
     complete = store.complete_iterations()
     names = store.classes(complete[-1].classes) if complete else []
-    others = sorted(labeled.keys() - set(names))
+    others = sorted({*labeled, *store.class_changes.added} - set(names))
     return pa.table(
         [[*range(len(names)), *[None] * len(others)], names + others, [labeled[name] for name in names + others]],
         schema=pa.schema({"label_id": pa.int32(), "label": _TEXT, "labeled": _INT}),

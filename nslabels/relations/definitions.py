@@ -13,8 +13,9 @@ from nslabels.options.selection import DEFAULT_MANIFEST
 from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
 from nslabels.relations.views import SEEN_WHEN_SELECTING, Views
-from nslabels.store import Store, failures, manifests, predictions
+from nslabels.store import Store, decisions, failures, manifests, predictions
 from nslabels.store.connection import Relation, define, literal, register
+from nslabels.store.images import Images
 from nslabels.store.records import Manifest
 
 # The relations that are small enough to build whole. A new one needs only a line here.
@@ -27,6 +28,7 @@ _TABLES: dict[str, Callable[[Store], pa.Table]] = {
     "metrics": catalog.metrics,
     "robustness": catalog.robustness,
     "predictions": predictions.relation,
+    "decisions": lambda store: decisions.relation(Images(store)),
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
 RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_TABLES)

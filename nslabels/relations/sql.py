@@ -6,10 +6,9 @@ from contextlib import contextmanager
 import duckdb
 import pyarrow as pa
 
-from nslabels.errors import NslabelsError, require
+from nslabels.errors import require
 from nslabels.options.base import Location
 from nslabels.options.selection import SqlOptions
-from nslabels.relations.definitions import RELATIONS as RELATIONS
 from nslabels.relations.definitions import define_relations
 from nslabels.relations.sandbox import limits_for, sandbox
 from nslabels.relations.views import Views
@@ -52,12 +51,3 @@ def statement(store: Store, query: str, manifest: Location | None) -> Iterator[d
         require(statements[0].type in _READS, "The store's SQL only reads: give a SELECT statement.")
         define_relations(views, query, manifest)
         yield db.sql(query)
-
-
-@contextmanager
-def explained(subject: str) -> Iterator[None]:
-    """Turn DuckDB's complaints about users' SQL into our error."""
-    try:
-        yield
-    except duckdb.Error as error:
-        raise NslabelsError(f"{subject} failed. {error}") from None

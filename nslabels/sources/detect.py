@@ -39,7 +39,8 @@ def open_sources(source: Any, reading: ReadOptions, store: Path) -> list[Source]
     path = Path(os.path.realpath(os.path.expanduser(name)))
     shown = escaped(str(path))
     if not os.path.exists(path):
-        require(reading.split, f"There is no file or folder {shown}. Check the path; for a hub dataset, add --split.")
+        hint = "Check the path; for a hub dataset, add --split."
+        require(reading.split, f"There is no file or folder {escaped(name)}. {hint}")
         return _open_dataset(name, reading)
     require(shown == str(path), f"The path {shown} is not valid UTF-8, so the store can't record it. Rename it.")
     return _open_folder(path, reading, store) if path.is_dir() else _open_file(path, reading, store)

@@ -73,7 +73,7 @@ def repeating(decisions: pa.Table) -> pa.Table:
 def append(images: Images, decisions: pa.Table, command: str) -> pa.Table:
     """Write a batch and return it as it is stored. It counts only once `revision` has committed it to `images`."""
     uri = images.store.uri("decisions")
-    log = _open(images) if images.log.batch else tables.find(uri)
+    log = open_log(images) if images.log.batch else tables.find(uri)
     if log is None:
         rows = _numbered(decisions, command, 0, 0)
     else:
@@ -101,13 +101,13 @@ def read(images: Images, wanted: dict[str, pa.Array] | None = None) -> pa.Table:
     """Return the log as it was for `images`: all of it, or the rows in which any column has a `wanted` value."""
     if not images.log.batch or (wanted is not None and not any(map(len, wanted.values()))):
         return SCHEMA.empty_table()
-    log = _open(images)
+    log = open_log(images)
     rows = log.to_table() if wanted is None else tables.take(log, tables.positions_of(log, wanted), SCHEMA.names)
     abandoned = pc.field("batch").isin(pa.array(images.log.abandoned, pa.int64()))
     return rows.filter((pc.field("batch") <= images.log.batch) & ~abandoned).replace_schema_metadata()
 
 
-def _open(images: Images) -> tables.Table:
+def open_log(images: Images) -> tables.Table:
     """Open the log, which must have all that `images` reflects. Deriving from less would release held-out images."""
     uri = images.store.uri("decisions")
     log = tables.get(uri)

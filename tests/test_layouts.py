@@ -251,6 +251,30 @@ def test_a_layout_in_doubt_is_refused_until_an_option_settles_it(images, files, 
     assert {result.lstrip(":") for result in read(**options).values()} == set(expected.split())
 
 
+def test_one_of_several_folds_is_chosen_by_a_pattern():
+    expected = lay_out(
+        "images/a/1.jpg=labeled:a images/b/2.jpg=labeled:b images/a/3.jpg=val:a images/b/4.jpg=test:b",
+        {f"labels/train{fold}.txt": f"a/{image}.jpg\nb/2.jpg\n" for fold, image in [(1, 1), (10, 3)]}
+        | {f"labels/val{fold}.txt": f"a/{image}.jpg\n" for fold, image in [(1, 3), (10, 1)]}
+        | {f"labels/test{fold}.txt": "b/4.jpg\n" for fold in (1, 10)},
+    )
+    with pytest.raises(NslabelsError, match=r"another fold.*--labels-from '\*1\.txt'"):
+        read()
+    assert read(labels_from="*1.txt") == expected
+
+
+def test_lists_beside_masks_give_the_images_their_splits():
+    expected = lay_out(
+        "images/pug_1.jpg=labeled:pug images/Manx_1.jpg=labeled:Manx images/pug_2.jpg=test:pug "
+        "images/Manx_2.jpg=test:Manx " + " ".join(f"annotations/trimaps/{n}.png" for n in ["pug_1", "pug_2", "Manx_2"]),
+        {
+            "annotations/trainval.txt": "pug_1 2 2 1\nManx_1 1 1 1\n",
+            "annotations/test.txt": "pug_2 2 2 1\nManx_2 1 1 1\n",
+        },
+    )
+    assert read() == expected
+
+
 def test_a_missing_file_is_not_taken_from_another_split():
     expected = lay_out(
         "train/1.png=labeled:a train/2.png=labeled:b test/3.png=unlabeled:", {"train.csv": "id,label\n1,a\n2,b\n3,a\n"}

@@ -80,7 +80,8 @@ class AddOptions(Options):
     labels_from: Annotated[
         Location | None,
         Option(
-            "Where the labels are, if a source has several: folders, filenames, one of the lists in it, or none.",
+            "Where the labels are, if a source has several: folders, filenames, none, or the name of a list in it. "
+            "A pattern such as '*1.txt' names several lists.",
             LABELS,
             metavar="WHERE",
         ),

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from nslabels.errors import NslabelsError, first_line, listing, require
@@ -40,11 +41,16 @@ class Annotations:
     labels: dict[str, str | None] = field(default_factory=dict)
     splits: dict[str, str | None] = field(default_factory=dict)
     metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
+    by_series: dict[str, set[str]] = field(default_factory=dict)  # the images of lists whose names differ by a number
     types: ColumnTypes = field(default_factory=ColumnTypes)
     from_sidecars: bool = False
     is_own: bool = False  # the labels' file is named as a dataset's own would be, and a model's guesses would not
     overrides_folders: bool = False  # its labels count even where class folders say otherwise
     problem: NslabelsError | None = None  # to raise if there are no class folders to go by instead
+
+
+class _SeveralFolds(NslabelsError):
+    """A dataset's lists divide its images in more than one way."""
 
 
 def list_roles(tree: Tree) -> set[Split]:
@@ -92,6 +98,8 @@ def read_annotations(
         else:
             try:
                 _add_list(found, tree, name, reader, index, reading, notes, strict or bool(named))
+            except _SeveralFolds:
+                raise
             except NslabelsError as error:
                 if strict or named:
                     raise NslabelsError(f"{error}{'' if named else _other_ways(name)}") from None
@@ -112,6 +120,7 @@ def _named_list(tree: Tree, asked: str | None) -> list[str]:
     ending = "/" + posixpath.normpath(str(asked)).lstrip("/")
     whole = os.path.realpath(str(asked))
     found = [name for name in tree.tables if f"/{name}".endswith(ending) or f"{tree.location}/{name}" == whole]
+    found = found or [name for name in tree.tables if fnmatchcase(f"/{name}", f"*{ending}")]
     require(
         found,
         f"--labels-from takes folders, filenames or a list in {tree.title}, which has "
@@ -203,11 +212,16 @@ def _add_list(
 def _add_splits(found: Annotations, name: str, files: list[str | None], row_splits: list[str | None]) -> None:
     given = [(file, split) for file, split in zip(files, row_splits, strict=True) if file and split]
     roles = [{splits.role_of(split), splits.role_of(found.splits.get(file) or split)} for file, split in given]
-    # A train list may include val's images, but lists that put many in both train and test are different folds.
-    require(
-        sum(pair == {"labeled", "test"} for pair in roles) <= max(len(given) / 2, 2),
-        f"{name} divides the images differently from the lists before it. Add each list that you want on its own.",
-    )
+    series = found.by_series.setdefault(re.sub(r"\d+", "0", name), set())
+    # A train list may include val's images. But the parts of one split share none, and train and test share few.
+    in_series = sum(file in series for file, _ in given)
+    in_train_and_test = sum(pair == {"labeled", "test"} for pair in roles)
+    if in_series > len(given) / 10 or in_train_and_test > max(len(given) / 2, 2):
+        raise _SeveralFolds(
+            f"{name} divides the images differently from the lists before it, as another fold would. Name the lists "
+            "of one fold with a pattern, such as --labels-from '*1.txt', or add each list that you want on its own."
+        )
+    series.update(file for file, _ in given)
     for file, split in given:
         found.splits[file] = splits.most_held_out([found.splits.get(file), split])
 

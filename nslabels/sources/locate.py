@@ -186,8 +186,8 @@ def _preferred(files: list[str], as_written: str, base: str, role: Split | None,
     name = as_written.rpartition("/")[2]
     preferences: list[Callable[[str], bool]] = [
         lambda file: _fold(layout.folder_of(file)) == _fold(layout.folder_of(as_written)),
-        lambda file: file.startswith(f"{base}/"),
         lambda file: not any(map(layout.is_masks, file.split("/")[:-1])),
+        lambda file: file.startswith(f"{base}/"),
         lambda file: role_of_path(layout.folder_of(file)) == (role or "labeled"),
         lambda file: label in [clean_name(name) for name in file.split("/")[:-1]],
         lambda file: file.rpartition("/")[2].startswith(name),

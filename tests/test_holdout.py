@@ -193,3 +193,32 @@ def test_a_near_copy_is_kept_out_while_its_twin_is_held_out_and_no_one_has_clear
     assert nslabels.release("train").from_ == "near-copy"
     mark_near_copies(Store(), np.array([2, 4]), np.array([0, 1]))
     assert (excluded(), rows("SELECT id FROM corrections")) == ([(5, 1)], [(4,)])
+
+
+@pytest.mark.parametrize("split", ["labeled", None])
+def test_files_that_are_converted_to_another_format_keep_their_decisions(split):
+    nslabels.add(make_folder("train", {"a": 5, "b": 5}), as_="labeled", val_fraction=0.2)
+    nslabels.add(make_folder("pool", {"x": 4}, seed=1))
+    nslabels.correct({"path": ["pool/x/00.png", "pool/x/01.png"], "label": ["a", None], "reject": [None, True]})
+    nslabels.retire("pool/x/02.png")
+    state = """SELECT parse_path(path)[-3:-2], parse_filename(path, true), split, true_label, excluded, label
+               FROM images LEFT JOIN corrections USING (id, path) ORDER BY ALL"""
+    before = rows(state)
+    for number, path in enumerate(sorted(Path().glob("*/*/*.png"))):
+        if number % 3:
+            Image.open(path).save(path.with_suffix(".jpg"), quality=95)
+            path.unlink()
+        else:
+            path.rename(path.with_suffix(".jpg"))
+    nslabels.add("train", as_=split)
+    nslabels.add("pool")
+    assert rows(state) == before
+
+
+def test_no_list_brings_a_retired_image_into_training():
+    nslabels.add(listed("list.csv", [("a", "A"), ("b", "A")], 0))
+    nslabels.retire("files/0.png")
+    assert "1 of these images are retired" in " ".join(nslabels.add("list.csv", as_="labeled").notes)
+    assert rows(SPLITS) == [("labeled", "b", 1), ("retired", "a", 1)]
+    nslabels.release("files/0.png")
+    assert rows(SPLITS) == [("labeled", "a", 1), ("labeled", "b", 1)]

@@ -59,7 +59,7 @@ def query_below(images: Images, root: Root, select: str, other: pa.Table) -> pa.
         roots = define(db, "roots", prefixes(images.store))
         return db.sql(f"""
             WITH here AS (
-                SELECT id, {roots}[root] || path AS full_path FROM stored
+                SELECT id, {roots}[root] || path AS full_path, split, corrected_at FROM stored
                 WHERE split <> '{GONE}' AND (blobs IS NULL) = {root.loose}
                   AND starts_with(full_path, {roots}[{root.number}])
             ) {select}""").to_arrow_table()

@@ -24,7 +24,7 @@ from nslabels.sources.resaves import Resave
 from nslabels.sources.roots import query_below, raise_white, settle_root
 from nslabels.store import Store, decisions, failures, tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import GONE, HELD_OUT, HIDDEN, WITH_LABELS, Images, prefix
+from nslabels.store.images import GONE, HELD_OUT, HIDDEN, WITH_LABELS, Images, prefix, prefixes
 from nslabels.store.reader import BLOBS, read_file, unreadable
 from nslabels.store.records import Grouping
 from nslabels.store.revision import Revision, revise, upgraded
@@ -39,6 +39,7 @@ _TASK_ENTRIES = 128
 _REMOTE_TASK_ENTRIES = 4
 # An archive's member gets this ending, with part of its hash, if an earlier archive had other bytes under its name.
 _NAME_ENDING = "~[0-9a-f]{8}$"
+_EXTENSION = r"\.\w+$"
 
 Row = dict[str, Any]  # of the `images` table
 
@@ -61,6 +62,7 @@ class Match(NamedTuple):
     entry: Entry
     known: Row | None = None
     name_taken: bool = False  # by another image whose bytes the store keeps
+    converted: bool = False  # the known image's file has given way to this one, in another format
 
 
 Inspected = Content | str | None  # see `inspect`
@@ -138,13 +140,30 @@ class SourceSync:
         if not images.count:
             return [Match(entry) for entry in chunk]
         paths = pa.table({"place": np.arange(len(chunk)), "name": [self._prefix + entry.path for entry in chunk]})
+
+        def joined(some: pa.Table, condition: str) -> Iterable[tuple[int, Row]]:
+            found = query_below(images, self._root, f"SELECT id, place FROM here JOIN other ON {condition}", some)
+            rows = images.by_id.take(found["id"].to_numpy(), images.table.schema.names)
+            return zip(found["place"].to_pylist(), conform(rows, _with_hidden(columns)).to_pylist(), strict=True)
+
         name = "full_path" if self._source.loose else f"regexp_replace(full_path, '{_NAME_ENDING}', '')"
-        found = query_below(images, self._root, f"SELECT id, place FROM here JOIN other ON name = {name}", paths)
-        rows = conform(images.by_id.take(found["id"].to_numpy(), images.table.schema.names), _with_hidden(columns))
         namesakes: list[list[Row]] = [[] for _ in chunk]
-        for place, row in zip(found["place"].to_pylist(), rows.to_pylist(), strict=True):
+        for place, row in joined(paths, f"name = {name}"):
             namesakes[place].append(row)
-        return [self._match_one(images, entry, rows) for entry, rows in zip(chunk, namesakes, strict=True)]
+        matches = [self._match_one(images, entry, rows) for entry, rows in zip(chunk, namesakes, strict=True)]
+
+        # `1.jpg` in place of `1.png` is a file that was saved again. A pool image has nothing to hand on.
+        if self._source.loose and not all(namesakes):
+            stems = [f"regexp_replace({column}, '{_EXTENSION}', '')" for column in ("name", "full_path")]
+            condition = f"{' = '.join(stems)} WHERE split <> 'unlabeled' OR corrected_at IS NOT NULL ORDER BY place, id"
+            folders = prefixes(self._store)
+            replaced = set()
+            for place, row in joined(paths.filter([not rows for rows in namesakes]), condition):
+                is_free = matches[place].known is None and row["id"] not in replaced and row["hash"]
+                if is_free and not fs.is_file(folders[row["root"] - 1] + row["path"]):
+                    matches[place] = Match(chunk[place], row, converted=True)
+                    replaced.add(row["id"])
+        return matches
 
     def _match_one(self, images: Images, entry: Entry, namesakes: list[Row]) -> Match:
         """A file is known by its path. The store has the only copy of an archive's member, so that must also agree."""
@@ -164,7 +183,7 @@ class SourceSync:
 
     def _inspect_all(self, matches: list[Match]) -> Iterable[list[Inspected]]:
         def inspect_some(some: list[Match]) -> list[Inspected]:
-            located = ((entry, self._prefix + entry.path, known) for entry, known, _ in some)
+            located = ((m.entry, self._prefix + m.entry.path, None if m.converted else m.known) for m in some)
             return [inspect(entry, path, known, distrust=path in self._failed_before) for entry, path, known in located]
 
         remote = fs.is_remote(self._prefix)
@@ -178,7 +197,7 @@ class SourceSync:
         ids = []
         for match, content in results:
             if isinstance(content, str):
-                known_id = match.known["id"] if match.known else None
+                known_id = match.known["id"] if match.known and not match.converted else None
                 self.failed.append(Failure(self._prefix + match.entry.path, content, known_id))
                 ids += [] if known_id is None else [known_id]
             else:
@@ -211,7 +230,7 @@ class SourceSync:
 
     def _gather(self, commit: _Commit, columns: Columns, match: Match, content: Content | None) -> int:
         """Put an entry's row into `commit` if it has changed, and return its id."""
-        entry, known, name_taken = match
+        entry, known, name_taken, _ = match
         split, label = self._source_facts(entry, known)
         row = (known or {}) | (content.columns() if content else {}) | self._metadata(columns, entry, known)
         row |= {"_source_split": split, "_source_label": label}
@@ -285,7 +304,7 @@ class SourceSync:
         counts = self.counts
         classes = self._store.class_changes
         outcomes = images.by_id.take(np.array([row["id"] for _, row in seen]), ["split", "true_label", "human_label"])
-        for ((entry, known, _), row), now in zip(seen, outcomes.to_pylist(), strict=True):
+        for ((entry, known, *_), row), now in zip(seen, outcomes.to_pylist(), strict=True):
             asked = self._asked_split(known)
             if not known or known["id"] != row["id"]:
                 counts["added"] += 1

@@ -52,8 +52,8 @@ WITH facts AS MATERIALIZED (
     SELECT f.*, c.label AS corrected_label, c.rejected AS new_rejected, c.created AS new_time,
            CASE WHEN gone THEN 'gone'
                 WHEN coalesce(n.held_in, h.held_in) IS NOT NULL THEN coalesce(n.held_in, h.held_in)
+                WHEN n.retired OR (h.retired AND NOT has_label) THEN 'retired'
                 WHEN has_label THEN 'labeled'
-                WHEN n.retired OR h.retired THEN 'retired'
                 ELSE 'unlabeled' END AS new_split,
            coalesce(c.label, if(has_label, f.source_label, h.source_label)) AS given_label,
            -- A match counts while its twin is held out, unless a person has cleared it.

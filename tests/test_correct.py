@@ -252,3 +252,30 @@ def test_a_correction_in_a_large_store_writes_little_and_pins_nothing_large():
     assert [len(Images(Store(), version).labeled()) for version in versions] == [*range(1, 16), 15, 15, 15]
     assert rows("SELECT count(*), count(DISTINCT id) FROM images") == [(70_000, 70_000)]
     assert nslabels.query("label = 'b' AND conf = 1").images == 8
+
+
+@pytest.mark.parametrize("what", [1, "images", None], ids=["iteration", "images", "unrecorded"])
+def test_an_edited_true_label_counts_and_a_stale_one_does_not(guessed, what):
+    if what:
+        nslabels.export(what, "out.csv")
+    table = pd.read_csv("out.csv") if what else nslabels.sql("FROM latest").to_pandas()
+    correct("val/a/00.png,b,")
+    table.loc[table.path.str.endswith("val/b/01.png"), "true_label"] = "a"
+    assert nslabels.correct(table).labeled == 1
+    assert rows("SELECT path[-12:], label FROM corrections ORDER BY id") == [
+        ("val/a/00.png", "b"),
+        ("val/b/01.png", "a"),
+    ]
+
+
+def test_a_large_part_of_an_export_is_known_without_its_name_or_columns(guessed):
+    nslabels.export(1, "out.csv")
+    table = pd.read_csv("out.csv").query("split == 'unlabeled'")[["path", "label"]]
+    table.loc[table.path.str.endswith("pool/b/05.png"), "label"] = "b"
+    assert nslabels.correct(table).labeled == 1
+
+
+def test_a_whole_iteration_does_not_overwrite_a_good_teachers_one_mistake(guessed):
+    store_iteration(range(12, 36), peaked([1] + [0] * 5 + [1] * 18, [0.9] * 24, 2), ["a", "b"])
+    with pytest.raises(NslabelsError, match="give 1 val images the label that iteration 2 guessed"):
+        nslabels.correct(nslabels.sql("SELECT path, label FROM latest"))

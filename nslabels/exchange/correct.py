@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from nslabels.decisions import record
 from nslabels.errors import listing, require
 from nslabels.exchange.matching import Matcher
-from nslabels.exchange.round_trip import REJECT_COLUMNS, Comparison, Mask
+from nslabels.exchange.round_trip import REJECT_COLUMNS, TRUTH_COLUMN, Comparison, Mask
 from nslabels.io import cells, paths
 from nslabels.io.labels import LABEL_COLUMNS, read_labels
 from nslabels.io.table_reader import LINE, TableReader
@@ -100,28 +100,39 @@ def _read_cells(images: Images, reader: TableReader, rows: pa.Table) -> pa.Table
     """Return each row's `path` as written, its `label`, and its `reject` as true, false or null, in text."""
     label = reader.choose(None, LABEL_COLUMNS, "a rename")
     reject = reader.choose(None, REJECT_COLUMNS, "a rename")
-    require(label or reject, f"{reader.path} needs a column `label` or `reject`. It has: {listing(reader.columns)}.")
+    require(
+        label or reject or TRUTH_COLUMN in reader.columns,
+        f"{reader.path} needs a column `label` or `reject`. It has: {listing(reader.columns)}.",
+    )
     answers = pc.utf8_lower(cells.text(rows[reject])) if reject else pa.nulls(len(rows), pa.string())
     unclear = ~pc.is_in(answers, pa.array([*_YES, *_NO, None])).to_numpy(zero_copy_only=False)
     reader.refuse(rows, unclear, "reject is {}", "Write true or false, or leave it empty.", answers)
 
-    labels: list[str | None] = [None] * len(rows)
-    if label:
-        known = images.declared_classes()
-        if pa.types.is_nested(rows[label].type) or not {*cells.text(rows[label]).unique().to_pylist()} <= {
-            None,
-            *known,
-        }:
-            known = images.classes()
-        changes = images.store.class_changes
-        labels = read_labels(reader, rows, label, known=[*known, *changes.aliases, *changes.dropped])
     return pa.table(
         {
             "path": reader.required_text(rows, reader.key),
-            "label": pa.array(labels, pa.string()),
+            "label": _classes_in(images, reader, rows, label) if label else pa.nulls(len(rows), pa.string()),
             "reject": pc.if_else(answers.is_valid(), pc.is_in(answers, pa.array(_YES)), None).cast(pa.string()),
         }
     )
+
+
+def _classes_in(images: Images, reader: TableReader, rows: pa.Table, column: str) -> pa.Array:
+    known = images.declared_classes()
+    is_nested = pa.types.is_nested(rows[column].type)
+    if is_nested or not set(cells.text(rows[column]).unique().drop_null().to_pylist()).issubset(known):
+        known = images.classes()
+    changes = images.store.class_changes
+    return pa.array(read_labels(reader, rows, column, known=[*known, *changes.aliases, *changes.dropped]), pa.string())
+
+
+def _edited_truths(images: Images, reader: TableReader, rows: pa.Table, comparison: Comparison) -> pa.Array:
+    """Return the class that a person has put in each row's `true_label`, or null."""
+    # An unedited cell need not be a class, as a pool folder's name is not. An edited one may only be spelt otherwise.
+    differs = comparison.edited_truths(cells.text(rows[TRUTH_COLUMN]))
+    classes = _classes_in(images, reader, rows.filter(differs), TRUTH_COLUMN)
+    truths = classes.take(pa.array(differs.cumsum() - 1, mask=~differs))
+    return pc.if_else(comparison.edited_truths(pa.chunked_array([truths])), truths, None)
 
 
 def _wanted(
@@ -142,18 +153,25 @@ def _wanted(
     rejects = pc.equal(given["reject"], "true").fill_null(False).to_numpy()
     skipped: Mask = np.zeros(len(rows), bool)
     is_theirs = has_label
-    if not options.all_rows:
-        pairs = db.sql("SELECT row, id FROM given JOIN every_image USING (path)").to_arrow_table()
-        if unedited := Comparison(images, reader, rows, given, pairs).unedited():
-            skipped = unedited.label & unedited.reject
-            is_theirs = has_label & ~unedited.label
+    pairs = db.sql("SELECT row, id FROM given JOIN every_image USING (path)").to_arrow_table()
+    comparison = Comparison(images, reader, rows, given, pairs)
+    unedited = None if options.all_rows else comparison.unedited()
+    if unedited:
+        skipped = unedited.label & unedited.reject
+        is_theirs = has_label & ~unedited.label
+    labels = pc.if_else(is_theirs, given["label"], None)
+    # In a person's own table, `true_label` beside `label` is only there to be seen.
+    if TRUTH_COLUMN in reader.columns and (unedited or not has_label.any()):
+        labels = pc.coalesce(labels, _edited_truths(images, reader, rows, comparison))
+        is_theirs = labels.is_valid().to_numpy()
+        skipped &= ~is_theirs
     if count := int((skipped & has_label).sum()):
         reporter.note(
             f"{count:,} rows are as nslabels exported them, and change nothing. If a person has checked those too, "
             "pass --all-rows."
         )
 
-    labels = pc.if_else(is_theirs & ~rejects, given["label"], None)
+    labels = pc.if_else(rejects, None, labels)
     known = record.known_classes(images, labels.unique().drop_null().to_pylist())
     today = pa.array(known.values(), pa.string()).take(pc.index_in(labels, pa.array(known.keys(), pa.string())))
     if (unknown := pc.and_(labels.is_valid(), today.is_null()).to_numpy(zero_copy_only=False)).any():

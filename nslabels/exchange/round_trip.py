@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,21 +16,25 @@ from nslabels.io import cells, paths
 from nslabels.io.headers import column_key
 from nslabels.io.labels import LABEL_COLUMNS
 from nslabels.io.table_reader import TableReader
-from nslabels.store import Store, manifests, tables
+from nslabels.store import Store, decisions, manifests, tables
 from nslabels.store.images import Images
 from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration, Manifest
 
 REJECT_COLUMNS = ("reject", "rejected")
+TRUTH_COLUMN = "true_label"
 Mask = NDArray[np.bool_]
 
 # The `exports` table has one fragment for each recent export that named images.
-_SCHEMA = pa.schema({"name": pa.string(), "path": pa.string(), "label": pa.string(), "reject": pa.string()})
+_SCHEMA = pa.schema(dict.fromkeys(["name", "path", "label", "reject", TRUTH_COLUMN], pa.string()))
 _EXPORTS_KEPT = 8
 _MAX_ROWS = tables.FRAGMENT_ROWS  # which is also all that a spreadsheet holds
 _MODEL_COLUMNS = {"iteration", "label_id", "conf", "margin", "entropy", "top_ids", "prev_label", "flips", "repeats"}
 _CONF_TOLERANCE = 0.0051  # a spreadsheet may save two decimals
 _SAMPLE = 2000  # rows, to tell which iteration or manifest a table came from
+# The share of a table's labels that must be an export's, for it to count as all of that export, or as a large part.
+_AGREEMENT_IF_WHOLE = 0.5
+_AGREEMENT_IF_PART = 0.9
 _MIN_EVIDENCE = 3  # val rows of each kind, to suspect a table that has no mark of an export
 _ALL_ROWS = "Keep only the rows that a person has labelled or checked, and pass --all-rows."
 
@@ -39,7 +44,7 @@ class Recorder:
 
     def __init__(self, names: list[str]) -> None:
         keys = list(map(column_key, names))
-        usual = (paths.COLUMN_NAMES, LABEL_COLUMNS, REJECT_COLUMNS)
+        usual = (paths.COLUMN_NAMES, LABEL_COLUMNS, REJECT_COLUMNS, (TRUTH_COLUMN,))
         self._places = [next((keys.index(name) for name in some if name in keys), None) for some in usual]
         self._batches: list[list[pa.ChunkedArray]] | None = None if self._places[0] is None else []
         self._count = 0
@@ -118,8 +123,8 @@ class Comparison:
         no_reject = self._given["reject"].is_null().to_numpy()
         if has_labels and "iteration" in marks and (same := self._by_iteration_column()) is not None:
             return Unedited(same, no_reject)
-        if recorded := self._by_record():
-            return recorded
+        if self._record is not None:
+            return self._by_record(self._record)
         if has_labels and marks:
             return Unedited(self._by_confidence(marks), no_reject)
         if has_labels:
@@ -138,28 +143,53 @@ class Comparison:
             same[pairs] = self._agrees(self._guesses(stored[int(number)], pairs), pairs)
         return self._by_row(same)
 
-    def _by_record(self) -> Unedited | None:
-        """Compare with a recent export that has this file's name and all its paths, or else exactly its paths."""
+    def edited_truths(self, truths: pa.ChunkedArray) -> Mask:
+        """Return which cells of the table's column `true_label` have a class other than the one that was exported."""
+        aliased = self._store.class_changes.aliased
+        truths = aliased(truths)
+        if (exported := self._record) is not None and exported[TRUTH_COLUMN].null_count < len(exported):
+            same = _among(self._given["path"], truths, exported["path"], aliased(exported[TRUTH_COLUMN]))
+        else:  # any label that the image has had may be the exported one
+            rows = self._images.by_id.take(self._ids, ["id", "hash", "true_label"])
+            log = decisions.about(self._images, rows)
+            sources = self._images.by_id.take(self._ids, ["_source_label"] if self._images.has_log else ["true_label"])
+            ids = pa.chunked_array([*rows["id"].chunks * 2, *log["id"].chunks]).cast(pa.string())
+            labels = pa.chunked_array([*rows["true_label"].chunks, *sources[0].chunks, *log["label"].chunks])
+            same = self._by_row(_among(rows["id"].cast(pa.string()), truths.take(self._places), ids, aliased(labels)))
+        edited: Mask = truths.is_valid().to_numpy() & ~same
+        return edited
+
+    def _by_record(self, exported: pa.Table) -> Unedited:
+        written = self._given["path"]
+        return Unedited(
+            _among(written, self._labels, exported["path"], self._store.class_changes.aliased(exported["label"])),
+            _among(written, self._given["reject"], exported["path"], pc.utf8_lower(exported["reject"])),
+        )
+
+    @cached_property
+    def _record(self) -> pa.Table | None:
+        """The recent export that has all the table's paths, and has its name or else is mostly the same."""
         table = tables.find(self._store.uri("exports"))
         written = self._given["path"]
         distinct = written.unique()
         best = None
+        best_agreement = 0.0
         for fragment in reversed(table.get_fragments()) if table is not None else ():
+            size = fragment.count_rows()
             has_name = fragment.to_table(columns=["name"], limit=1)["name"][0].as_py() == _name_of(self._reader.path)
-            if fragment.count_rows() < len(distinct) or not (has_name or fragment.count_rows() == len(written)):
+            if size < len(distinct) or not (has_name or size <= 2 * len(written)):
                 continue
             exported = fragment.to_table()
             if not pc.all(pc.is_in(distinct, exported["path"].combine_chunks())).as_py():
                 continue
-            labels = self._store.class_changes.aliased(exported["label"])
-            found = Unedited(
-                _among(written, self._labels, exported["path"], labels),
-                _among(written, self._given["reject"], exported["path"], pc.utf8_lower(exported["reject"])),
-            )
             if has_name:
-                return found
-            if found.label.mean() >= 0.5 or labels.null_count == len(labels):
-                best = best if best and best.label.sum() >= found.label.sum() else found
+                return exported
+            needed = _AGREEMENT_IF_WHOLE if size == len(written) else _AGREEMENT_IF_PART
+            agreement = self._by_record(exported).label.mean()
+            is_blank_sheet = size == len(written) and exported["label"].null_count == size
+            if (agreement >= needed or is_blank_sheet) and (best is None or agreement > best_agreement):
+                best = exported
+                best_agreement = agreement
         return best
 
     def _by_confidence(self, marks: set[str]) -> Mask:
@@ -190,8 +220,6 @@ class Comparison:
 
     def _refuse_guesses_for_val(self) -> None:
         """Refuse a table that lists val at large, and sides with a teacher wherever that disagrees with the truth."""
-        if len(self._ids) < 2 * _MIN_EVIDENCE:
-            return
         rows = self._images.by_id.take(self._ids, ["split", "true_label"])
         pairs = np.flatnonzero(pc.and_(pc.equal(rows["split"], "val"), rows["true_label"].is_valid()).to_numpy())
         for iteration in reversed(self._store.complete_iterations()) if len(pairs) else ():
@@ -199,8 +227,10 @@ class Comparison:
             wrong = pc.not_equal(guesses.labels, rows["true_label"].take(pairs)).fill_null(False).to_numpy()
             agrees = self._agrees(guesses, pairs)
             overwritten = (wrong & agrees).sum()
+            has_evidence = min(overwritten, (~wrong & agrees).sum()) >= _MIN_EVIDENCE
+            is_whole = len(self._given) == iteration.images > len(pairs)
             require(
-                min(overwritten, (~wrong & agrees).sum()) < _MIN_EVIDENCE or overwritten <= wrong.sum() / 2,
+                not (has_evidence or is_whole) or overwritten <= wrong.sum() / 2,
                 f"{self._reader.path} would give {overwritten:,} val images the label that iteration "
                 f"{iteration.number} guessed, so it looks like an export. {_ALL_ROWS}",
             )

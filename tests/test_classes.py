@@ -68,6 +68,20 @@ def test_iterations_manifests_and_drift_follow_a_rename(animals):
     assert rows("SELECT label FROM latest") == [("lynx",)]
 
 
+@pytest.mark.parametrize(("words", "into"), [(["merge", "dog"], "cat"), (["drop", "dog"], None)])
+def test_labels_from_before_a_merge_or_a_drop_are_not_handed_out(animals, words, into):
+    ids = np.arange(18, 24)
+    store_iteration(ids, peaked(ids % 3, [0.9] * 6, 3), NAMES)
+    nslabels.query()
+    nslabels.classes(*words, into=into)
+    for command in (nslabels.query, nslabels.ManifestDataset, lambda: nslabels.export("manifest.lance", "out.csv")):
+        with pytest.raises(NslabelsError, match="merged or dropped: dog"):
+            command()
+    assert rows("SELECT label FROM latest WHERE id = 19") == [(into or "dog",)]
+    nslabels.undo()
+    assert len(nslabels.ManifestDataset()) == 6
+
+
 def test_a_rename_needs_no_retraining(taught):
     before = nslabels.eval().models[0].accuracy
     nslabels.classes("rename", "red", "crimson")

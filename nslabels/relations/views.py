@@ -57,9 +57,11 @@ class Views:
         return Relation(name)
 
     def class_list(self, key: str) -> str:
-        """Return the SQL expression for a stored class list."""
+        """Return the SQL expression for a stored class list. Classes that have been merged share their new name."""
         if key not in self._class_lists:
-            self._class_lists[key] = define(self.db, f"classes_{key}", self.store.classes(key))
+            aliases = self.store.class_changes.aliases
+            names = [aliases.get(name, name) for name in self.store.classes(key)]
+            self._class_lists[key] = define(self.db, f"classes_{key}", names)
         return self._class_lists[key]
 
     def scan(self, iteration: Iteration) -> Relation:

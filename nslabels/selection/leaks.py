@@ -19,7 +19,7 @@ from nslabels.store.connection import connect, register
 from nslabels.store.groups import group_key
 from nslabels.store.images import GONE, UNREAD, Images
 from nslabels.store.reader import File, ImageReader
-from nslabels.store.records import Grouping, Manifest, Model
+from nslabels.store.records import Grouping, Iteration, Manifest, Model
 from nslabels.store.tables import Ids
 from nslabels.threads import cores, map_ahead
 
@@ -48,10 +48,6 @@ def require_trainable(store: Store, manifest: Manifest, ids: Ids, reporter: Repo
     _refuse_stale(images, manifest, ids, reporter, read_unread=not has_many_unread(images))
 
 
-def refuse_stale(store: Store, manifest: Manifest, ids: Ids) -> None:
-    _refuse_stale(Images(store), manifest, ids, Reporter(), read_unread=True)
-
-
 def _refuse_stale(images: Images, manifest: Manifest, ids: Ids, reporter: Reporter, *, read_unread: bool) -> None:
     def refuse(changed: Iterable[int], what: str, first: str = "") -> None:
         count = _is_in(np.unique(np.fromiter(changed, np.int64)), ids).sum()
@@ -61,6 +57,7 @@ def _refuse_stale(images: Images, manifest: Manifest, ids: Ids, reporter: Report
             f"{first}Make it again: {manifests.redo_command(manifest)}",
         )
 
+    images.store.require_current_classes(images.store.catalog.get(Iteration, manifest.iteration))
     excluded = "held out, labelled or set aside"
     if images.version != manifest.images_version:
         corrected = _human_labels(images) ^ _human_labels(Images(images.store, manifest.images_version))

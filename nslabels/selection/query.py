@@ -75,6 +75,7 @@ def query(options: QueryOptions) -> Selection:
 def _select(store: Store, options: QueryOptions, *, dry_run: bool) -> Selection:
     reporter = Reporter(options.progress)
     iteration = store.iteration(options.iteration)
+    store.require_current_classes(iteration)
     destination = None
     if not dry_run:
         destination = None if options.out is None else manifests.check_destination(store, options.out)

@@ -112,6 +112,15 @@ class Store:
         """Return a stored class list, by today's names."""
         return self.class_changes.renamed(self.catalog.get(ClassList, key).names)
 
+    def require_current_classes(self, iteration: Iteration) -> None:
+        """Refuse to select from an iteration that has a class which has since been merged or dropped."""
+        former = [name for name in self.classes(iteration.classes) if self.class_changes.current(name) != name]
+        require(
+            not former,
+            f"Iteration {iteration.number} has classes that have since been merged or dropped: {listing(former)}. "
+            "Train a teacher on today's classes and run `nslabels infer`, or take that back with `nslabels undo`.",
+        )
+
     def keep_classes(self, names: list[str]) -> str:
         """Store a class list, once however many iterations and models share it, and return its key."""
         classes = ClassList(names=names)

@@ -28,10 +28,12 @@ def label(
     *,
     hold_out: Literal["val", "test"] | None = None,
     command: str = "label",
+    search: bool = True,
 ) -> int | None:
     """Give each image its label, or all of them one, and perhaps hold them out. One that is held out stays where it is.
 
-    A label that an image has already is recorded all the same, as a confirmation.
+    A label that an image has already is recorded all the same, as a confirmation. Without `search`, near-copies of the
+    newly held-out images are left for the next `query` or training to find.
     """
     wanted = _checked_ids(Images(store), ids)
     names = [labels] * len(wanted) if isinstance(labels, str) else list(labels)
@@ -53,7 +55,7 @@ def label(
         return Revision(decided=decided, command=command)
 
     batch = revise(store, plan).batch if len(wanted) else None
-    if hold_out:
+    if hold_out and search:
         find_near_copies(store, Reporter())
     return batch
 

@@ -4,10 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
@@ -15,7 +11,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int,
@@ -35,7 +31,7 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def grouped(items: Iterable[Item], size: Callable[[Item], float], enough: float) -> Iterator[list[Item]]:
+def grouped[Item](items: Iterable[Item], size: Callable[[Item], float], enough: float) -> Iterator[list[Item]]:
     """Yield groups of consecutive items, each ending once their sizes add up to `enough`."""
     group = []
     total = 0.0

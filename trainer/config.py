@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -32,8 +32,6 @@ _NO_AUGMENT = TrainOptions(min_crop=1, shift=0, hflip=0, vflip=0, ops=0, cutout=
 _HEAD_SHARE = 1.0  # of those FLOPs, for fine-tuning a head on frozen features
 _GENTLE = TrainOptions(lr=3e-5, ops=1, magnitude=5, cutout=0)
 
-Kind = TypeVar("Kind", bound=Options)
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(TrainOptions):
@@ -62,7 +60,7 @@ def names_in(*groups: str) -> list[str]:
     return [each.name for each in declarations(TrainOptions) if each.option.group in groups]
 
 
-def with_defaults(options: Kind, defaults: Kind) -> Kind:
+def with_defaults[Kind: Options](options: Kind, defaults: Kind) -> Kind:
     """Return `options`, with each one that is None taken from `defaults`."""
     return replace(options, **{name: value for name, value in vars(defaults).items() if getattr(options, name) is None})
 

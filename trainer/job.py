@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,14 +23,12 @@ from nslabels.trainer.config import DataStats, TrainConfig
 from nslabels.trainer.data import TrainLoader, TrainSet
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import pick_precision, seeded
-from nslabels.vision.distributed import Ranks, Result, launch
+from nslabels.vision.distributed import Ranks, launch
 from nslabels.vision.hardware import hardware
 from nslabels.vision.labelling import Labeller
 from nslabels.vision.models import Classifier, ModelSpec, count_parameters
 from nslabels.vision.preprocessing import Preprocessing
 from nslabels.vision.sample import checked_loader, checked_precision
-
-Given = TypeVar("Given", bound=TrainingOptions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +54,7 @@ class Context:
             caches=self.caches,
         )
 
-    def on_rank0(self, work: Callable[[], Result]) -> Result:
+    def on_rank0[Result](self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0 alone. Afterwards every rank has its result, and sees what it wrote to the store."""
         result = self.ranks.run_on_rank0(work)
         self.store.catalog.refresh()
@@ -64,7 +62,7 @@ class Context:
 
 
 @contextmanager
-def open_context(command: Callable[[Given], object], options: Given) -> Iterator[Context]:
+def open_context[Given: TrainingOptions](command: Callable[[Given], object], options: Given) -> Iterator[Context]:
     """Open the store and the device. With `devices`, other processes are started, and each calls `command` too."""
     if options.tensorboard is not None:
         summary_writer()

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from nslabels.errors import NslabelsError
 from nslabels.options.base import as_tuple
@@ -15,8 +14,6 @@ from nslabels.trainer.control import same_start_as
 from nslabels.trainer.plan import default_students, measure_data
 from nslabels.trainer.state import RunState
 from nslabels.vision import models
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +104,6 @@ def _should_continue(run: RunState, root: Model) -> bool:
     return True
 
 
-def _of_round(values: tuple[Value, ...], number: int) -> Value | None:
+def _of_round[Value](values: tuple[Value, ...], number: int) -> Value | None:
     """Return a round's value of an option that has one for each round. The last serves the rounds after it."""
     return values[min(number, len(values)) - 1] if values else None

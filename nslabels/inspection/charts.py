@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import matplotlib
 import numpy as np
@@ -17,8 +17,6 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from nslabels.inspection.short_names import short_names
 from nslabels.stats import wilson_interval
-
-Arguments = ParamSpec("Arguments")
 
 # Stand-ins, which become the page's CSS variables.
 _INK = "#010101"
@@ -49,7 +47,7 @@ _MAX_FLOWS = 10
 _MAX_NAME = 18  # characters
 
 
-def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, Markup]:
+def _chart[**Arguments](draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, Markup]:
     """Turn a function that draws on axes into one that returns SVG."""
 
     @wraps(draw)

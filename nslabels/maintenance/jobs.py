@@ -14,14 +14,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import wraps
 
 from nslabels import fs
-from nslabels.options.base import Declared, Result
+from nslabels.options.base import Options
 
 _LEASES = ".jobs"
 _RENEW_SECONDS = 20
 _EXPIRY_SECONDS = 90
 
 
-def writes(function: Callable[[Declared], Result]) -> Callable[[Declared], Result]:
+def writes[Declared: Options, Result](function: Callable[[Declared], Result]) -> Callable[[Declared], Result]:
     """Mark a command as one that writes to its store, unless it is given `dry_run`."""
 
     @wraps(function)

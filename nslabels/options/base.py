@@ -13,10 +13,8 @@ from typing import (
     Any,
     ClassVar,
     Literal,
-    ParamSpec,
     Protocol,
     Self,
-    TypeVar,
     Union,
     get_args,
     get_origin,
@@ -198,15 +196,10 @@ def as_tuple(values: object) -> tuple[Any, ...]:
     return values
 
 
-Parameters = ParamSpec("Parameters")
-Declared = TypeVar("Declared", bound=Options)
-Result = TypeVar("Result")
-ReturnedBy = TypeVar("ReturnedBy", covariant=True)
-
 COMMANDS: dict[str, type[Options]] = {}  # by the function's name, in the order of `--help`
 
 
-def command(
+def command[**Parameters, Declared: Options, Result](
     options: Callable[Parameters, Declared],
 ) -> Callable[[Callable[[Declared], Result]], Callable[Parameters, Result]]:
     """Turn a function of one options object into a public function that takes each option as a parameter."""
@@ -230,14 +223,14 @@ def command(
     return decorate
 
 
-class _Variadic(Protocol[Parameters, ReturnedBy]):
+class _Variadic[**Parameters, ReturnedBy](Protocol):
     @overload
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> ReturnedBy: ...
     @overload
     def __call__(self, first: Any, second: Any, /, *others: Any, **keywords: Any) -> ReturnedBy: ...
 
 
-def variadic(function: Callable[Parameters, Result]) -> _Variadic[Parameters, Result]:
+def variadic[**Parameters, Result](function: Callable[Parameters, Result]) -> _Variadic[Parameters, Result]:
     """Tell type checkers that a command takes any number of arguments, which a dataclass can't express."""
     return function
 

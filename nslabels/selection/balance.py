@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nslabels.selection.script import Script
 from nslabels.store.connection import Connection, Relation, array, register
 from nslabels.store.tables import SCAN_ROWS, Ids, ascending
-from nslabels.threads import Result, cores, map_ahead
+from nslabels.threads import cores, map_ahead
 
 _MIN_BUCKETS = 16  # for each class
 _MAX_BUCKETS = 256
@@ -177,16 +177,16 @@ class Candidates:
         order = self._held["id"].argsort(stable=True)
         return self._map_slices(lambda part: keep(_take(self._held, order[part])))
 
-    def _map(self, work: Callable[[Rows], Result]) -> Iterator[Result]:
+    def _map[Result](self, work: Callable[[Rows], Result]) -> Iterator[Result]:
         if self._held:
             return self._map_slices(lambda part: work(_take(self._held, part)))
         return self._stream(work)
 
-    def _map_slices(self, work: Callable[[slice], Result]) -> Iterator[Result]:
+    def _map_slices[Result](self, work: Callable[[slice], Result]) -> Iterator[Result]:
         parts = (slice(start, start + SCAN_ROWS) for start in range(0, len(self._held["id"]), SCAN_ROWS))
         return map_ahead(work, parts, min(cores(), _MAX_THREADS))
 
-    def _stream(self, work: Callable[[Rows], Result], order: str = "") -> Iterator[Result]:
+    def _stream[Result](self, work: Callable[[Rows], Result], order: str = "") -> Iterator[Result]:
         batches = self._db.sql(f"FROM {self._source} {order}").to_arrow_reader(SCAN_ROWS)
         return map_ahead(lambda batch: work(self._with_cells(batch)), filter(len, batches), min(cores(), _MAX_THREADS))
 

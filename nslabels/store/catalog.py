@@ -4,15 +4,13 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TypeVar, cast
+from typing import cast
 
 import pyarrow as pa
 
 from nslabels.errors import NslabelsError
 from nslabels.store import tables
 from nslabels.store.records import Numbered, Record
-
-Kind = TypeVar("Kind", bound=Record)
 
 
 class Catalog:
@@ -35,11 +33,11 @@ class Catalog:
         for row in rows:
             self._bodies.setdefault(row["kind"], {})[row["key"]] = row["body"]
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Record](self, kind: type[Kind]) -> list[Kind]:
         """Return the records of one kind, oldest first."""
         return [self.get(kind, key) for key in self._bodies.get(_name(kind), {})]
 
-    def find(self, kind: type[Kind], key: str | int) -> Kind | None:
+    def find[Kind: Record](self, kind: type[Kind], key: str | int) -> Kind | None:
         body = self._bodies.get(_name(kind), {}).get(str(key))
         if body is None:
             return None
@@ -49,7 +47,7 @@ class Catalog:
             self._parsed[body] = kind(**fields)
         return cast(Kind, self._parsed[body])
 
-    def get(self, kind: type[Kind], key: str | int) -> Kind:
+    def get[Kind: Record](self, kind: type[Kind], key: str | int) -> Kind:
         record = self.find(kind, key)
         if record is None:
             raise NslabelsError(f"The store has no {_name(kind)} {key}. `nslabels status` lists what it holds.")
@@ -58,7 +56,7 @@ class Catalog:
     def next_number(self, kind: type[Numbered]) -> int:
         return max(map(int, self._bodies.get(_name(kind), {})), default=0) + 1
 
-    def put(self, make: Callable[[], Kind]) -> Kind:
+    def put[Kind: Record](self, make: Callable[[], Kind]) -> Kind:
         """Commit the record that `make` returns.
 
         `make` sees the newest catalogue, and is called again if another writer gets in first.

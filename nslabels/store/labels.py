@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,6 @@ from nslabels.errors import require
 from nslabels.store import Store, tables
 from nslabels.store.images import Images
 from nslabels.store.records import ClassList, Iteration
-
-Batch = TypeVar("Batch")
 
 SCHEMA = pa.schema(
     {
@@ -38,7 +36,7 @@ COMMIT_SECONDS = 30.0  # bounds what a kill can lose
 COMMIT_BYTES = 128 << 20  # bounds memory
 
 
-class RowBuffer(Generic[Batch]):
+class RowBuffer[Batch]:
     """The batches that a writer holds. They are `due` once they have waited long enough, or grown large enough."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import timm
@@ -28,7 +28,6 @@ from nslabels.vision.models import Classifier, ModelSpec
 from nslabels.vision.preprocessing import Preprocessing
 
 Size = tuple[int, ...]  # height, width
-Built = TypeVar("Built")
 
 _MIDDLE = "middle"
 # The last layers have learnt the classes of pretraining. Earlier ones often suit other kinds of image better, and
@@ -146,7 +145,7 @@ def _newest_record(store: Store, name: str, img_size: int | None) -> Features | 
     return next((each for each in records if each.backbone == name and img_size in (None, each.img_size)), None)
 
 
-def _at_best_size(
+def _at_best_size[Built](
     store: Store, spec: ModelSpec, device: torch.device, img_size: int | None, build: Callable[[Size], Built]
 ) -> Built:
     """Build at `img_size`, else at a suitable size, else at the network's own if it can't take that one."""

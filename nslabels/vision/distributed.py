@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,9 +29,6 @@ from nslabels.threads import cores
 from nslabels.vision import watchdog
 from nslabels.vision.device import pick_device
 from nslabels.vision.watchdog import CARRY_ON, Watchdog
-
-Result = TypeVar("Result")
-Job = TypeVar("Job", bound=JobOptions)
 
 # The others wait while rank 0 adds or queries a pool of any size. It is the watchdog that notices a lost rank.
 _PATIENCE = timedelta(days=7)
@@ -76,7 +73,7 @@ class Ranks:
             groups.nccl = _new_group("nccl", _PATIENCE)
         return groups.nccl if device.type == "cuda" else None
 
-    def all_gather(self, work: Callable[[], Result]) -> list[Result]:
+    def all_gather[Result](self, work: Callable[[], Result]) -> list[Result]:
         """Return every rank's result, in order. An error for the user on one rank is raised on all."""
         if self.alone:
             return [work()]
@@ -91,7 +88,7 @@ class Ranks:
             raise failure
         return outcomes
 
-    def run_on_rank0(self, work: Callable[[], Result]) -> Result:
+    def run_on_rank0[Result](self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0 alone, and give every rank its result."""
         result: Any = self.all_gather(work if self.is_rank0 else lambda: None)[0]
         return result  # type: ignore[no-any-return]
@@ -140,7 +137,7 @@ _joined: list[_Groups] = []
 
 
 @contextmanager
-def launch(command: Callable[[Job], object], options: Job) -> Iterator[Ranks]:
+def launch[Job: JobOptions](command: Callable[[Job], object], options: Job) -> Iterator[Ranks]:
     """Yield the ranks of a command that was called with `options`. With `devices`, this process starts the others."""
     count = options.devices
     under_torchrun = distributed.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
@@ -223,7 +220,9 @@ def _explain_loss(workers: list[subprocess.Popen[bytes]]) -> str:
 
 
 @contextmanager
-def _started(command: Callable[[Job], object], options: Job, count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
+def _started[Job: JobOptions](
+    command: Callable[[Job], object], options: Job, count: int
+) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Start the other ranks on this machine and join them as rank 0. They end when this does."""
     require(not distributed.is_initialized(), "This process is in a torch.distributed job already. Leave out devices.")
     if pick_device(options.device).type == "cuda":

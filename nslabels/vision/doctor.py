@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from itertools import chain, cycle, repeat, takewhile
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +32,6 @@ from nslabels.vision.loader import Loader, in_parallel, workers
 from nslabels.vision.predictor import Predictor
 from nslabels.vision.preprocessing import Preprocessing
 
-Item = TypeVar("Item")
 STAGE_SECONDS = 1.0
 _MADE_UP = 32  # images
 _CPU = torch.device("cpu")
@@ -144,7 +142,7 @@ def _rates(encoder: Encoder, loader: Loader, ids: Ids) -> dict[str, float]:
     }
 
 
-def _calls_a_second(run: Callable[[Iterable[Item]], Iterator[object]], items: Iterator[Item]) -> float:
+def _calls_a_second[Item](run: Callable[[Iterable[Item]], Iterator[object]], items: Iterator[Item]) -> float:
     first = next(items)
     started = time.perf_counter()
     in_time = takewhile(lambda _: time.perf_counter() - started < STAGE_SECONDS, items)

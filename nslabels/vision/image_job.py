@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,12 +25,10 @@ class Rows(Protocol):
     def ids(self) -> Ids: ...
 
 
-Batch = TypeVar("Batch", bound=Rows)
-Written = TypeVar("Written", bound=Rows, contravariant=True)
-Process = Callable[[Ids], Generator[tuple[Batch, list[Failure]], None, None]]
+type Process[Batch: Rows] = Callable[[Ids], Generator[tuple[Batch, list[Failure]], None, None]]
 
 
-class Writer(Protocol[Written]):
+class Writer[Written: Rows](Protocol):
     """Each rank adds and writes its own rows. The first rank publishes what all have written, in one commit."""
 
     @property
@@ -42,7 +40,7 @@ class Writer(Protocol[Written]):
     def publish(self, written: list[Any], /) -> None: ...
 
 
-class ImageJob(Generic[Batch]):
+class ImageJob[Batch: Rows]:
     """Gives ids to `process`, which turns each into a row or a failure, and gives the rows to `writer`."""
 
     def __init__(

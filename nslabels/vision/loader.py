@@ -19,7 +19,7 @@ from nslabels.progress import Reporter
 from nslabels.store.failures import Failure
 from nslabels.store.reader import File, Reader
 from nslabels.store.tables import Ids
-from nslabels.threads import Item, Result, cores, grouped, map_ahead
+from nslabels.threads import cores, grouped, map_ahead
 from nslabels.vision import libraries
 from nslabels.vision.device import to_device
 from nslabels.vision.fast_paths import FastPath, Paths, failure_reason, note_once
@@ -261,7 +261,9 @@ def workers() -> int:
     return min(cores(), torch.get_num_threads(), _MAX_THREADS)
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
     """Run `map_ahead` for torch code: the threads divide the cores between them instead of each taking all."""
     before = torch.get_num_threads()
     count = workers()
@@ -278,7 +280,7 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Ge
         torch.set_num_threads(before)  # new threads inherit the last count set by any
 
 
-def as_a_worker(function: Callable[[Item], Result], item: Item) -> Result:
+def as_a_worker[Item, Result](function: Callable[[Item], Result], item: Item) -> Result:
     """Call `function` on this thread, with the share of the cores that one of `in_parallel`'s has."""
     before = torch.get_num_threads()
     torch.set_num_threads(before // workers())

@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PACK ?= pack
 BIN := $(VENV)/bin
+GPU_ARGS = $(if $(REHEARSE),--rehearse) $(ARGS)
 
 .PHONY: install demo test lint docs oldest gpu pack gpu-offline
 
@@ -41,7 +42,7 @@ oldest:
 
 # Checks the GPU path against the CPU's, then measures it, in 9 minutes. docs/hardware.md explains these three.
 gpu: install
-	$(BIN)/python -m benchmarks.gpu --photos "$(PHOTOS)" $(if $(CIFAR),--cifar "$(CIFAR)") $(ARGS)
+	$(BIN)/python -m benchmarks.gpu --photos "$(PHOTOS)" $(if $(CIFAR),--cifar "$(CIFAR)") $(GPU_ARGS)
 
 pack: install
 	$(BIN)/python -m benchmarks.gpu.pack "$(PHOTOS)" --out "$(PACK)" \
@@ -49,4 +50,4 @@ pack: install
 
 # For a machine with no network, whose own Python has torch.
 gpu-offline:
-	$(PYTHON) -m benchmarks.gpu --pack "$(PACK)" $(ARGS)
+	$(PYTHON) -m benchmarks.gpu --pack "$(PACK)" $(GPU_ARGS)

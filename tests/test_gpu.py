@@ -194,6 +194,17 @@ def test_pixels_that_are_already_cropped_get_the_cpus_classes(photos):
     assert Predictor(teacher, DEVICE, "fp16", Reporter()).classify(pixels).tolist() == [0, 1, 2]
 
 
+def test_predict_and_load_model_give_the_cpus_labels(on_cpu):
+    expected = nslabels.predict("unlabeled", **on_cpu).rows
+    result = nslabels.predict("unlabeled", batch_size=16)
+    assert result.device == str(DEVICE) and (not PRETEND or PRETEND.ledger.resized > 30)
+    assert result.rows["label"] == expected["label"]
+    assert np.abs(result.rows["conf"].to_numpy() - expected["conf"].to_numpy()).mean() < 0.005
+    loaded = nslabels.load_model()
+    assert str(DEVICE) in repr(loaded)
+    assert [each.label for each in loaded(expected["path"].to_pylist())] == expected["label"].to_pylist()
+
+
 def test_embed_gives_the_cpus_features(backbone, on_cpu):
     assert nslabels.embed(**backbone).device == str(DEVICE)
     nslabels.embed(**backbone, **on_cpu)

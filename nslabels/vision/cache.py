@@ -86,10 +86,6 @@ class ImageCaches:
         return cache
 
 
-def keep_crops(images: Images, view: Preprocessing, device: torch.device, reporter: Reporter) -> None:
-    store_crops(images, view, reporter)
-
-
 def store_crops(images: Images, view: Preprocessing, reporter: Reporter) -> None:
     """Store the pool's and val's crops that are missing. A file that can't be read is left for labelling to report.
 

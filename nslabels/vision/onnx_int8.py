@@ -1,0 +1,130 @@
+"""Quantising a classifier's ONNX graph to 8 bits, in versions that give up more and more speed for accuracy."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from nslabels.vision.onnx_graph import OUTPUT, PIXELS, open_session, quiet_libraries, runtime
+
+# The share of the layers, from the input on, that still compute in floating point. Early layers lose the most.
+_FLOAT_SHARES = (0.0, 0.3, 0.6, 1.0)
+_MIN_PACKED = 16_384  # weights in a layer: smaller ones save little, and are often the most sensitive
+
+
+@dataclass(frozen=True)
+class Quantised:
+    network: onnx.ModelProto
+    int8_share: float  # of the layers, that compute in 8 bits; the others only store their weights so
+
+
+def versions(network: onnx.ModelProto, pixels: NDArray[np.uint8]) -> Iterator[Quantised]:
+    """Yield quantised copies of a network, the fastest first. They are calibrated on these (n, 3, h, w) crops."""
+    layers = _layers(network)
+    # The channels of a depthwise convolution differ too much to share a scale, above all near the input.
+    depthwise = any(attribute.name == "group" and attribute.i > 1 for layer in layers for attribute in layer.attribute)
+    expected = _mean_log_probabilities(network, pixels)
+    for share in _FLOAT_SHARES[1:] if depthwise else _FLOAT_SHARES:
+        first = round(share * len(layers))
+        model = _with_int8_layers(network, layers[first], pixels) if first < len(layers) else _copy(network)
+        _pack_weights(model)
+        # Rounding shifts each class's logit by a steady amount, which is easy to take back.
+        shift = expected - _mean_log_probabilities(model, pixels)
+        _add_to_logits(model, shift - shift.mean())
+        yield Quantised(model, 1 - first / max(1, len(layers)))
+
+
+def _layers(model: onnx.ModelProto, operators: tuple[str, ...] = ("Conv", "MatMul")) -> list[onnx.NodeProto]:
+    """Return the nodes that multiply by float weights, from the input on. The classifier itself is a Gemm."""
+    weights = {each.name for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
+    return [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
+
+
+def _with_int8_layers(network: onnx.ModelProto, first: onnx.NodeProto, pixels: NDArray[np.uint8]) -> onnx.ModelProto:
+    """Return a copy that computes in 8 bits from the layer `first` on.
+
+    Every scale is fixed now, so that an image's answer does not depend on the others in its batch.
+    """
+    runtime()
+    quantization = import_module("onnxruntime.quantization")
+    sizes = {each.name: np.prod(each.dims) for each in network.graph.initializer}
+    layers = _layers(network)
+    weights = {kind: sum(sizes[n.input[1]] for n in layers if n.op_type == kind) for kind in ("Conv", "MatMul")}
+    # Convolutions are fast only if what lies between them is in 8 bits too. A transformer's residual stream has
+    # outliers that 8 bits can't hold, so only the inputs of its linear layers are rounded.
+    between = ("Add", "Relu", "Clip", "MaxPool") if weights["Conv"] > weights["MatMul"] else ()
+    names = {layer.name for layer in layers if between or layer.op_type == "MatMul"}
+    nodes = list(network.graph.node)
+    chosen = [node for node in nodes[nodes.index(first) :] if node.name in names or node.op_type in between]
+
+    feeds = ({PIXELS: crop[None].astype(np.float32)} for crop in pixels)
+    with tempfile.TemporaryDirectory(prefix="nslabels-") as folder, quiet_libraries():
+        onnx.save(network, Path(folder, "float.onnx"))
+        quantization.quantize_static(
+            Path(folder, "float.onnx"),
+            Path(folder, "int8.onnx"),
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            op_types_to_quantize=sorted({node.op_type for node in chosen}),
+            nodes_to_quantize=[node.name for node in chosen],
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            # Full 8-bit weights overflow on x86 without VNNI, where the file would not be the one that was checked.
+            reduce_range=True,
+            # Each range is the mean of the images' own, so that one odd image does not stretch it.
+            extra_options={"CalibMovingAverage": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+        )
+        model = onnx.load(Path(folder, "int8.onnx"))
+    # The quantiser lists every operator set that it knows, and older runtimes refuse those that they don't.
+    used = {node.domain for node in model.graph.node}
+    kept = [each for each in model.opset_import if each.domain in used]
+    model.ClearField("opset_import")
+    model.opset_import.extend(kept)
+    model.ir_version = network.ir_version
+    return model
+
+
+def _pack_weights(model: onnx.ModelProto) -> None:
+    """Store the float layers' weights in 8 bits. A runtime turns them back once, when it loads the file."""
+    graph = model.graph
+    layers = {layer.input[1]: layer for layer in _layers(model, ("Conv", "MatMul", "Gemm"))}
+    unpacking = []
+    for tensor in [each for each in graph.initializer if each.name in layers and np.prod(each.dims) >= _MIN_PACKED]:
+        name = tensor.name
+        values = numpy_helper.to_array(tensor)
+        inputs_axes = (values.ndim - 2,) if layers[name].op_type == "MatMul" else tuple(range(1, values.ndim))
+        scale = np.abs(values).max(inputs_axes, keepdims=True).clip(1e-30) / 127
+        tensor.CopyFrom(numpy_helper.from_array((values / scale).round().astype(np.int8), f"{name}_int8"))
+        graph.initializer.append(numpy_helper.from_array(scale, f"{name}_step"))
+        unpacking += [
+            helper.make_node("Cast", [f"{name}_int8"], [f"{name}_steps"], to=onnx.TensorProto.FLOAT),
+            helper.make_node("Mul", [f"{name}_steps", f"{name}_step"], [name]),
+        ]
+    for node in reversed(unpacking):
+        graph.node.insert(0, node)
+
+
+def _mean_log_probabilities(model: onnx.ModelProto, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    session = open_session(model)
+    probs = np.concatenate([session.run(None, {PIXELS: crop[None].astype(np.float32)})[0] for crop in pixels])
+    means: NDArray[np.float32] = np.log(probs.clip(np.finfo(np.float32).tiny)).mean(0)
+    return means
+
+
+def _add_to_logits(model: onnx.ModelProto, shift: NDArray[np.float32]) -> None:
+    graph = model.graph
+    place, softmax = next((place, node) for place, node in enumerate(graph.node) if OUTPUT in node.output)
+    graph.initializer.append(numpy_helper.from_array(shift, "logit_shift"))
+    logits = softmax.input[0]
+    softmax.input[0] = "shifted_logits"
+    graph.node.insert(place, helper.make_node("Add", [logits, "logit_shift"], ["shifted_logits"]))
+
+
+def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.ModelProto.FromString(model.SerializeToString())

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from nslabels.decisions.release import Released
     from nslabels.decisions.undo import Undone
     from nslabels.exchange.correct import Corrected
-    from nslabels.exchange.export import Exported
+    from nslabels.exchange.export import Exported, ExportedModel
     from nslabels.exchange.import_ import Imported
     from nslabels.inspection.config import Config
     from nslabels.inspection.contact_sheet import Sheet
@@ -242,7 +242,7 @@ def undo(options: UndoOptions) -> Undone:
 
 
 @command(ExportOptions)
-def export(options: ExportOptions) -> Exported:
+def export(options: ExportOptions) -> Exported | ExportedModel:
     from nslabels.exchange.export import export
 
     return export(options)

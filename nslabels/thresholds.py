@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import bdtr
 
 from nslabels.errors import NslabelsError, require
 
@@ -71,6 +70,8 @@ def find_threshold(confs: NDArray[Any], correct: NDArray[np.bool_], min_precisio
 
 def _most_accepted(confs: NDArray[Any], correct: NDArray[np.bool_], min_precision: float) -> int:
     """Return how many of these images, the most confident first, the lowest proven threshold accepts."""
+    from scipy.special import bdtr  # slow to import
+
     counts = np.searchsorted(-confs, -confs, "right")  # a threshold accepts all the images that tie with it
     p_values = bdtr(np.cumsum(~correct)[counts - 1], counts, 1 - min_precision)
     starts = _starts(len(confs), min_precision)

@@ -1,19 +1,17 @@
 """A manifest as a Hugging Face dataset, with its images and soft targets."""
 
-import io
 from pathlib import Path
 
 import datasets
 import pyarrow as pa
 
-from nslabels.io import decode
-from nslabels.limits import BadImage
+from nslabels.exchange.output import portable
 from nslabels.progress import Reporter
 from nslabels.selection.leaks import usable_rows
 from nslabels.store import Store, failures, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
-from nslabels.store.reader import File, ImageReader
+from nslabels.store.reader import ImageReader
 from nslabels.store.records import Manifest
 from nslabels.store.targets import Targets
 from nslabels.threads import cores, map_ahead
@@ -41,7 +39,7 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
     def convert(some: pa.RecordBatch) -> tuple[pa.Table, list[Failure]]:
         ids = some["id"].to_numpy()
         found = files.read(ids)
-        images = [file if isinstance(file, Failure) else _portable(file) for file in found]
+        images = [file if isinstance(file, Failure) else portable(file) for file in found]
         columns = {
             "image": [{"bytes": image if isinstance(image, bytes) else None, "path": None} for image in images],
             "label": [place.get(name, place.get(changes.aliases.get(name, ""))) for name in some["label"].to_pylist()],
@@ -67,17 +65,3 @@ def write_dataset(store: Store, manifest: Manifest, folder: Path, reporter: Repo
         reporter.note(failures.describe(failed))
     datasets.Dataset.from_file(str(stream)).save_to_disk(str(folder))
     return count
-
-
-def _portable(file: File) -> bytes | Failure:
-    """Return bytes that any decoder shows as we do: a plain JPEG as it is, and all else as an RGB PNG."""
-    if file.plain:
-        return file.data
-    buffer = io.BytesIO()
-    try:
-        image = decode.decode(file.data, file.whites)
-    except BadImage as error:
-        return Failure(file.path, str(error), file.id)
-    image.info.clear()
-    image.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()

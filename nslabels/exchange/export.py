@@ -1,7 +1,6 @@
-"""`export`: an iteration, a manifest or a query, as a file that other tools read."""
+"""`export`: a model, or the rows or images of an iteration, a manifest or a query, as files that other tools read."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,16 +8,19 @@ import pyarrow as pa
 
 from nslabels import fs
 from nslabels.errors import require
+from nslabels.exchange import image_export
+from nslabels.exchange.output import staged, write_table
 from nslabels.exchange.round_trip import Recorder
-from nslabels.io import cells, table_writer
+from nslabels.notebook import NotebookDisplay
 from nslabels.options.exchange import ExportOptions, Format
 from nslabels.progress import Reporter
 from nslabels.relations.definitions import RELATIONS
 from nslabels.relations.sql import statement
 from nslabels.selection.leaks import usable_rows
-from nslabels.store import Store, manifests
+from nslabels.store import Store, location_of, manifests
+from nslabels.store.records import Model
+from nslabels.thresholds import Threshold
 
-_BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".csv": "csv"}
 _BATCH_ROWS = 100_000
 
 
@@ -30,44 +32,80 @@ class Exported:
     notes: list[str]
 
 
-def export(options: ExportOptions) -> Exported:
-    """Write rows to a file. It appears whole or not at all."""
-    store = Store.open(options.store)
-    reporter = Reporter(options.progress)
-    path = fs.output_path(options.out, store.path)
-    chosen = options.format or _BY_SUFFIX.get(path.suffix.lower())
-    require(chosen, f"End {options.out} in .parquet or .csv, or give --format parquet, csv or hf.")
-    assert chosen is not None
-    require(not path.is_dir(), f"The folder {options.out} exists. Remove it, or choose another path.")
-    require(options.overwrite or not path.exists(), f"{options.out} exists. Pass --overwrite, or choose another path.")
+@dataclass(frozen=True, kw_only=True)
+class Int8:
+    """What quantising did, against the same file in fp32."""
 
+    layers: float  # the share that compute in 8 bits; the others only store their weights so
+    confident: int  # of the images that were checked
+    changed: int  # of their labels
+    val_images: int
+    val_accuracy: float | None
+    fp32_val_accuracy: float | None
+    fp32_bytes: int
+    fp32_latency_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedModel(NotebookDisplay):
+    path: str
+    format: str = "onnx"
+    model: str
+    classes: int
+    bytes: int
+    images: int  # that the file was checked on
+    agreement: float  # the share of them that get the stored model's label
+    total_variation: float  # the mean, between the two sets of probabilities
+    latency_ms: float  # the median for one image on one thread, with resizing and without decoding
+    int8: Int8 | None
+    threshold: Threshold | None
+    usage: str  # five lines of Python
+    notes: list[str]
+
+
+def export(options: ExportOptions) -> Exported | ExportedModel:
+    """Write a file or a folder. It appears whole or not at all."""
+    chosen = options.chosen_format
+    path = fs.output_path(options.destination, location_of(options.store))
     what = str(options.what) if isinstance(options.what, int) else os.fspath(options.what)
-    is_manifest = what.rstrip("/").endswith(".lance") or os.path.isdir(os.path.join(what, "_versions"))
-    manifest = what if is_manifest else None
-    with tempfile.TemporaryDirectory(prefix=".nslabels-", dir=path.parent) as folder:
-        draft = Path(folder, "draft")
-        if chosen == "hf":
-            require(manifest, "Only a manifest can be exported as a dataset. Give its path, such as manifest.lance.")
-            from nslabels.exchange.dataset_export import write_dataset  # slow to import
+    with staged(path, folder=chosen in ("hf", "folders", "webdataset"), overwrite=options.overwrite) as draft:
+        if chosen == "onnx":
+            from nslabels.vision.onnx_export import export_model  # which needs torch
 
-            rows = write_dataset(store, manifests.identify(store, what), draft, reporter)
-        else:
-            with statement(store, _query(store, what, manifest, reporter), manifest) as relation:
-                result = relation.to_arrow_reader(_BATCH_ROWS)
-                recorder = Recorder(result.schema.names)
-                rows = _write(pa.RecordBatchReader.from_batches(result.schema, recorder.watch(result)), draft, chosen)
-            recorder.save(store, path)
-        draft.replace(path)
+            return export_model(options, None if options.out is None else what, path, draft)
+        reporter = Reporter(options.progress)
+        rows = _write(options, what, path, draft, reporter)
     return Exported(path=str(path), format=chosen, rows=rows, notes=reporter.notes)
 
 
-def _write(rows: pa.RecordBatchReader, file: Path, format: Format) -> int:
-    if format == "parquet":
-        with file.open("wb") as binary:
-            return table_writer.write_parquet(rows, binary)
-    # Without the byte-order mark, Excel garbles accents and CJK.
-    with file.open("w", encoding="utf-8-sig", newline="") as text:
-        return table_writer.write_csv(rows, text, cells.RISKS)
+def _write(options: ExportOptions, what: str, path: Path, draft: Path, reporter: Reporter) -> int:
+    """Write a selection to `draft`, which is to become `path`, and return its number of rows."""
+    store = Store.open(options.store)
+    chosen = options.chosen_format
+    is_selection = what.isdecimal() or what.lower() in RELATIONS
+    require(is_selection or not store.catalog.find(Model, what), f"{what} is a model. Export it as FILE.onnx.")
+    is_manifest = what.rstrip("/").endswith(".lance") or os.path.isdir(os.path.join(what, "_versions"))
+    manifest = what if is_manifest else None
+    if chosen == "hf":
+        require(manifest, "Only a manifest can be exported as a dataset. Give its path, such as manifest.lance.")
+        from nslabels.exchange.dataset_export import write_dataset  # slow to import
+
+        return write_dataset(store, manifests.identify(store, what), draft, reporter)
+
+    query = _query(store, what, manifest, reporter)
+    if chosen in ("folders", "webdataset"):
+        selected = image_export.selected(store, query, manifest, reporter, own_labels=query == what)
+        if chosen == "folders":
+            return image_export.write_folders(store, selected, draft, reporter, copy=options.copy)
+        record = manifests.identify(store, manifest) if manifest else None
+        return image_export.write_shards(store, selected, draft, reporter, record)
+
+    with statement(store, query, manifest) as relation:
+        result = relation.to_arrow_reader(_BATCH_ROWS)
+        recorder = Recorder(result.schema.names)
+        rows = write_table(pa.RecordBatchReader.from_batches(result.schema, recorder.watch(result)), draft, chosen)
+    recorder.save(store, path)
+    return rows
 
 
 def _query(store: Store, what: str, manifest: str | None, reporter: Reporter) -> str:

@@ -16,9 +16,11 @@ from PIL import Image
 
 from nslabels import fs
 from nslabels.errors import require
-from nslabels.io import cells, table_writer
+from nslabels.io import cells, decode, table_writer
 from nslabels.io.paths import is_image_path
-from nslabels.store.reader import read_file
+from nslabels.limits import BadImage
+from nslabels.store.failures import Failure
+from nslabels.store.reader import File, read_file
 
 # What would lead out of the folder, hide a file, or be refused on Windows.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$')
@@ -56,6 +58,20 @@ def write_table(rows: pa.RecordBatchReader, file: Path, format: str) -> int:
     # Without the byte-order mark, Excel garbles accents and CJK.
     with file.open("w", encoding="utf-8-sig", newline="") as text:
         return table_writer.write_csv(rows, text, cells.RISKS)
+
+
+def portable(file: File) -> bytes | Failure:
+    """Return bytes that any decoder shows as we do: a plain JPEG as it is, and all else as an RGB PNG."""
+    if file.plain:
+        return file.data
+    buffer = io.BytesIO()
+    try:
+        image = decode.decode(file.data, file.whites)
+    except BadImage as error:
+        return Failure(file.path, str(error), file.id)
+    image.info.clear()
+    image.save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
 
 
 class ClassFolders:

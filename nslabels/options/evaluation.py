@@ -14,16 +14,6 @@ ROBUSTNESS = "Robustness"
 DEFAULT_EPS = 2.0
 _AS_FOR_ADD = ("classes", "image_column", "label_column", "labels_from", "class_level", "label_pattern", "root")
 
-MinPrecision = Annotated[
-    float | None,
-    Option(
-        "The share of accepted labels that must be right, such as 0.98. A confidence threshold is found on held-out "
-        "images that keeps this with 95% confidence, and labels below it are for review.",
-        above=0,
-        below=1,
-        metavar="P",
-    ),
-]
 Copy = Annotated[bool, Option("Fill class folders with copies of the files, instead of symbolic links to them.")]
 
 
@@ -154,7 +144,16 @@ class PredictOptions(DeviceOptions):
         ),
     ] = None
     top_k: Annotated[int, Option("How many of the likeliest classes to give for each image.", min=1)] = 3
-    min_precision: MinPrecision = None
+    min_precision: Annotated[
+        float | None,
+        Option(
+            "The share of accepted labels that must be right, such as 0.98. A confidence threshold that keeps this "
+            "with 95% confidence is found on held-out images, and labels below it are marked for review.",
+            above=0,
+            below=1,
+            metavar="P",
+        ),
+    ] = None
     val_data: Annotated[
         Location | None,
         Option("A labelled folder or list to find the threshold on. Default: the store's val.", metavar="SOURCE"),

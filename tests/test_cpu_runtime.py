@@ -11,12 +11,14 @@ import timm
 import torch
 
 import nslabels
-from helpers import CPU, rows, view
+from helpers import CLASSES, CPU, make_folder, rows, save_teacher, view
 from nslabels.progress import Reporter
-from nslabels.vision import cpu_runtime
+from nslabels.store import Store, features
+from nslabels.vision import backend, cpu_runtime, fast_paths
 from nslabels.vision.backbone import _Layers
 from nslabels.vision.backend import Backend
-from nslabels.vision.fast_paths import PLAIN, FastPath
+from nslabels.vision.fast_paths import HALF_LIMIT, PLAIN, FastPath, compare
+from nslabels.vision.hardware import Hardware
 
 OPENVINO = frozenset({FastPath.OPENVINO})
 PIXELS = torch.randint(256, (5, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -46,8 +48,8 @@ def backend_of(network, precision="fp32", preprocessing=None, **options):
 
 
 @torch.no_grad()
-def agrees(backend):
-    ours, plain = backend.run(OPENVINO, PIXELS), backend.run(PLAIN, PIXELS)
+def agrees(ways):
+    ours, plain = ways.run(OPENVINO, PIXELS), ways.run(PLAIN, PIXELS)
     return ours.shape == plain.shape and (ours - plain).abs().max() < 1e-4 * plain.abs().max()
 
 
@@ -63,8 +65,8 @@ def test_half_precision_leaves_the_logits_all_their_digits():
 
 def test_it_is_chosen_by_the_size_of_the_job():
     with torch.device("meta"):
-        backend = backend_of(timm.create_model("resnet50"), preprocessing=view(224))
-    assert not backend.repays_compiling("fp32", 50, 50) and backend.repays_compiling("fp32", 1000, 1)
+        resnet = backend_of(timm.create_model("resnet50"), preprocessing=view(224))
+    assert not resnet.repays_compiling("fp32", 50, 50) and resnet.repays_compiling("fp32", 1000, 1)
 
 
 def test_a_conversion_is_reused_for_the_same_network_only(traces, cache):
@@ -96,14 +98,15 @@ def test_the_cache_drops_the_least_recently_used_and_may_be_unwritable(cache, tr
     assert agrees(backend_of(create()))
 
 
-def test_infer_and_embed_give_torchs_answers(taught, traces):
+def test_infer_and_embed_give_torchs_answers(taught):
     torch.set_num_threads(2)
     nslabels.infer(precision="fp32")
     by_openvino = nslabels.infer(precision="fp32", compile=True, batch_size=7)
-    assert by_openvino.notes == [] and len(traces) == 1
+    assert (by_openvino.runtime, by_openvino.notes) == ("openvino", [])
+    assert rows("SELECT runtime FROM iterations WHERE iteration > 1 ORDER BY iteration") == [("torch",), ("openvino",)]
     assert rows("SELECT count(*), max(tv) < 1e-4 FROM drift(2, 3)") == [(120, True)]
     embedded = nslabels.embed(model="teacher", compile=True)
-    assert (embedded.images, embedded.notes, len(traces)) == (138, [], 2)
+    assert (embedded.runtime, embedded.images, embedded.notes) == ("openvino", 138, [])
 
 
 def refuse(*_):
@@ -121,8 +124,55 @@ def test_torch_takes_over_with_a_notice(taught, monkeypatch, method, fault, reas
     monkeypatch.setattr(cpu_runtime.Runner, method, fault)
     result = nslabels.infer(compile=True)
     (note,) = result.notes
-    assert note.startswith("Running without OpenVINO") and reason in note
+    assert result.runtime == "torch" and note.startswith("Running without OpenVINO") and reason in note
     assert np.max(rows("SELECT tv FROM drift(1, 2)")) < 1e-2
+
+
+@pytest.fixture
+def transformer(monkeypatch):
+    """The options that embed with a small transformer, on a CPU with VNNI and no bf16, for which every job is long."""
+    monkeypatch.setattr(cpu_runtime, "has_int8", lambda: True)
+    monkeypatch.setattr(Hardware, "precision", lambda *_, **__: "fp32")
+    monkeypatch.setattr(backend, "_OPENVINO_FROM", 0)
+    network = create("vit_tiny_patch16_224", **TINY_VIT | {"embed_dim": 192})
+    network.pretrained_cfg["input_size"] = 3, 32, 32
+    timm.models.save_for_hf(network, "vit", model_args=TINY_VIT | {"embed_dim": 192}, safe_serialization=True)
+    nslabels.add(make_folder(Path("pool"), {"red": 6}, 0))
+    return {"model": "vit", "device": "cpu"}
+
+
+def final_features(store=None):
+    (table,) = features.tables_of(Store.open(store))
+    return table.take(table.ids, "final")
+
+
+def test_int8_features_are_close_and_do_not_depend_on_the_job(transformer, monkeypatch):
+    assert nslabels.embed(**transformer).precision == "int8"
+    nslabels.add(make_folder(Path("more"), {"blue": 3}, 1))
+    monkeypatch.setattr(backend, "_OPENVINO_FROM", np.inf)
+    assert nslabels.embed(**transformer).embedded == 3
+    for store, options in {"whole.db": {"int8": True}, "exact.db": {"precision": "fp32", "compile": True}}.items():
+        nslabels.add("pool", store=store)
+        nslabels.add("more", store=store)
+        nslabels.embed(**transformer, **options, store=store)
+    assert compare(final_features(), final_features("whole.db"), 1).distance < 1e-5
+    assert 1e-3 < compare(final_features(), final_features("exact.db"), 1).distance < HALF_LIMIT
+
+
+def test_a_table_in_fp32_gets_no_rows_in_int8(transformer, monkeypatch):
+    monkeypatch.setattr(cpu_runtime, "quantized", refuse)
+    assert nslabels.embed(**transformer, int8=False).notes == []
+    nslabels.add(make_folder(Path("more"), {"blue": 3}, 1))
+    result = nslabels.embed(**transformer, int8=True)
+    assert result.embedded == 3 and result.notes == ["The 6 images that had features already keep them, in fp32."]
+
+
+def test_int8_that_is_too_far_off_or_no_faster_is_dropped(transformer, monkeypatch):
+    monkeypatch.setattr(fast_paths, "HALF_LIMIT", 1e-4)
+    result = nslabels.embed(**transformer)
+    assert (result.precision, result.runtime) == ("fp32", "openvino") and "without int8: on 6" in result.notes[0]
+    result = nslabels.embed(model=save_teacher("convolutional", CLASSES), int8=True, device="cpu")
+    assert result.precision == "fp32" and "mostly linear layers" in result.notes[0]
 
 
 _FAKE_TELEMETRY = """
@@ -137,8 +187,8 @@ import torch
 from nslabels.vision import cpu_runtime
 
 def run():
-    graph = cpu_runtime.convert(torch.nn.Conv2d(3, 2, 1), (4, 4), keep=True)
-    cpu_runtime.Runner(graph, 1, "fp32", 1, 1)(torch.zeros(1, 3, 4, 4, dtype=torch.uint8))
+    graph = cpu_runtime.convert(torch.nn.Conv2d(3, 2, 1), (1, 3, 4, 4), keep=True)
+    cpu_runtime.Runner(graph, "fp32", 1, 1)(torch.zeros(1, 3, 4, 4, dtype=torch.uint8))
 
 assert "openvino" not in sys.modules
 run()

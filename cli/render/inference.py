@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from nslabels.vision.infer import Inferred
 
 
+def _how(result: Embedded | Inferred) -> str:
+    return f"on {result.device} in {result.precision}{', with OpenVINO' if result.runtime == 'openvino' else ''}"
+
+
 def embed(result: Embedded) -> Commands:
     features = f"features from {result.model} at {result.img_size} px"
     if result.embedded:
         print(
-            f"Embedded {result.embedded:,} images ({result.embedded / result.seconds:,.0f} images/s on {result.device} "
-            f"in {result.precision}). {result.images:,} have {features}."
+            f"Embedded {result.embedded:,} images ({result.embedded / result.seconds:,.0f} images/s {_how(result)}). "
+            f"{result.images:,} have {features}."
         )
     else:
         print(f"Nothing to embed: {result.images:,} images have {features}.")
@@ -31,7 +35,7 @@ def infer(result: Inferred) -> Commands:
         add(result.added)
     print(
         f"Wrote iteration {result.iteration}: {result.images:,} images labelled by {result.teacher}, top "
-        f"{result.top_k} classes each ({(result.images - result.resumed) / result.seconds:,.0f} images/s on "
-        f"{result.device} in {result.precision})."
+        f"{result.top_k} classes each ({(result.images - result.resumed) / result.seconds:,.0f} images/s "
+        f"{_how(result)})."
     )
     return [QUERY]

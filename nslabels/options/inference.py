@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
 from nslabels.options.base import Location, Option, require_unset
-from nslabels.options.shared import TOP_K, BatchSize, JobOptions, KeepCrops, TopK
+from nslabels.options.shared import HARDWARE, TOP_K, BatchSize, JobOptions, KeepCrops, TopK
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 DEFAULT_TEXT_MODEL = "hf-hub:timm/ViT-B-16-SigLIP"
@@ -33,6 +33,14 @@ class EmbedOptions(JobOptions):
         ),
     ] = None
     batch_size: BatchSize = None
+    int8: Annotated[
+        bool | None,
+        Option(
+            "Whether to run a transformer's linear layers in int8 on a CPU. Default: for a long job with --precision "
+            "auto, if the CPU has VNNI and no bf16.",
+            HARDWARE,
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,9 @@ Forward = Callable[[Tensor], Tensor]
 COMPILING = "Compiling the model, which this job is long enough to repay."
 CALLS_TO_REPLAY = 3  # torch runs a CUDA graph's code once, records it in the second call, and then replays it
 _ONE_SHAPE_PATHS = frozenset({FastPath.COMPILED, FastPath.OPENVINO})
-_NETWORK_PATHS = _ONE_SHAPE_PATHS | {FastPath.FOLDING, FastPath.HALF}
+_NETWORK_PATHS = _ONE_SHAPE_PATHS | {FastPath.FOLDING, FastPath.HALF, FastPath.INT8}
 _NEVER_COMPILE_BELOW = 500  # images
-# Converting to OpenVINO takes a second or two, and saves a third to a half of torch's time on this many FLOPs.
+# Converting to OpenVINO takes two or three seconds, and saves a third to a half of torch's time on this many FLOPs.
 _OPENVINO_FROM = 2e12
 _MIN_FLOPS_A_PIXEL = 2e4  # a smaller network is no faster, since its time goes on moving memory
 
@@ -102,6 +102,12 @@ class Backend:
             return False
         return worth_compiling(self._device, precision, self._flops * remaining, training=False)
 
+    def why_not_int8(self, paths: Paths) -> str | None:
+        """Return why int8 would not be faster than these paths are, if that is so."""
+        if self._device.type != "cpu":
+            return "it is only used on a CPU"
+        return cpu_runtime.why_not_int8(self._network) or (None if FastPath.OPENVINO in paths else "it needs OpenVINO")
+
     @cached_property
     def rough_flops(self) -> float:
         """One image's FLOPs, within a factor of three for the usual networks. Counting them would cost a pass."""
@@ -165,12 +171,14 @@ class Backend:
 
     @cached_property
     def _graph(self) -> Any:
-        return cpu_runtime.convert(_for_trial(self._plain), self._view.size, keep=self._frozen)
+        shape = self._batch_size, 3, *self._view.size
+        return cpu_runtime.convert(_for_trial(self._plain), shape, keep=self._frozen)
 
     def _build(self, paths: Paths) -> Forward:
         if FastPath.OPENVINO in paths:
             precision = self._precision if FastPath.HALF in paths else "fp32"
-            return cpu_runtime.Runner(self._graph, self._batch_size, precision, self._threads, self._workers)
+            graph = cpu_runtime.quantized(self._graph) if FastPath.INT8 in paths else self._graph
+            return cpu_runtime.Runner(graph, precision, self._threads, self._workers)
         if FastPath.COMPILED in paths:
             return _compile(self.eager(paths), frozen=self._frozen, graphs=True)
         if not paths and self._device.type == "cpu":

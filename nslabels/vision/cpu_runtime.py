@@ -11,6 +11,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -18,9 +19,12 @@ from torch import Tensor, nn
 import nslabels
 from nslabels import fs
 
+type Shape = tuple[int, int, int, int]  # images, channels, height, width
+
 CACHE_BYTES = 2 << 30
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _GRAPH_FILE = "model.xml"  # OpenVINO puts the weights beside it
+_INT8_GROUP = 64  # activations that share a scale: 128 is hardly faster, and a quarter less exact
 
 
 @cache
@@ -30,38 +34,36 @@ def openvino() -> Any:
     return import_module("openvino")
 
 
-def convert(network: nn.Module, size: tuple[int, int], *, keep: bool) -> Any:
-    """Return OpenVINO's graph of a network that takes RGB pixels. With `keep`, it goes through the user's cache."""
+def convert(network: nn.Module, shape: Shape, *, keep: bool) -> Any:
+    """Return OpenVINO's graph of a network for batches of one shape. With `keep`, it goes through the user's cache."""
     if not keep:
-        return _trace(network, size)
-    folder = fs.cache_folder() / "openvino" / _digest(network, size)
-    try:
+        return _trace(network, shape)
+    folder = fs.cache_folder() / "openvino" / _digest(network, shape)
+    with suppress(OSError, RuntimeError):  # it is not there, or is damaged
         os.utime(folder)  # which marks it as recently used
         return openvino().Core().read_model(folder / _GRAPH_FILE)
-    except (OSError, RuntimeError):  # it is not there, or is damaged
-        graph = _trace(network, size)
+    graph = _trace(network, shape)
     with suppress(OSError, RuntimeError):  # a full or read-only cache costs the next job only another conversion
         _save(graph, folder)
     return graph
 
 
-def _trace(network: nn.Module, size: tuple[int, int]) -> Any:
+def _trace(network: nn.Module, shape: Shape) -> Any:
     # `openvino.convert_model` does the same, but reports each call if the caller has imported OpenVINO before us.
     frontend = openvino().frontend.FrontEndManager().load_by_framework("pytorch")
-    decoder_class = import_module("openvino.frontend.pytorch.ts_decoder").TorchScriptPythonDecoder
+    decoder_class = import_module("openvino.frontend.pytorch.fx_decoder").TorchFXPythonDecoder
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the job checks the result on its own images
-        example = torch.zeros(1, 3, *size)
-        decoder = decoder_class(network, example_input=example, trace_kwargs={"check_trace": False})
+        program = torch.export.export(network, (torch.zeros(shape),))
+        decoder = decoder_class.from_exported_program(program, dynamic_shapes=False)
     graph = frontend.convert(frontend.load(decoder))
-    graph.get_parameters()[0].set_element_type(openvino().Type.f32)
-    graph.reshape([-1, 3, *size])
+    graph.reshape(list(shape))
     return graph
 
 
-def _digest(network: nn.Module, size: tuple[int, int]) -> str:
+def _digest(network: nn.Module, shape: Shape) -> str:
     """Return a hash of the weights, and of what else a trace depends on: the modules, their settings and their code."""
     versions = [nslabels.__version__, *map(metadata.version, ["openvino", "timm", "torch"])]
-    digest = xxhash.xxh3_128(repr([versions, size]).encode())
+    digest = xxhash.xxh3_128(repr([versions, shape]).encode())
     simple = bool | int | float | str | tuple
     for name, module in network.named_modules():
         settings = {key: value for key, value in vars(module).items() if isinstance(value, simple)}
@@ -86,18 +88,50 @@ def _save(graph: Any, folder: Path) -> None:
             shutil.rmtree(entry, ignore_errors=True)
 
 
-class Runner:
-    """A graph that is compiled for one batch size. It divides `threads` between `streams` batches at a time."""
+def has_int8() -> bool:
+    """Return whether this CPU has VNNI. Without it, OpenVINO is slower in int8 than in fp32."""
+    return any(map(torch.cpu.get_capabilities().get, ["avx_vnni", "avx512_vnni"]))
 
-    def __init__(self, graph: Any, batch_size: int, precision: str, threads: int, streams: int) -> None:
-        graph = graph.clone()
-        graph.reshape([batch_size, *list(graph.input().partial_shape)[1:]])
+
+def why_not_int8(network: nn.Module) -> str | None:
+    """Return why `quantized` would not make this network faster on this CPU, if that is so."""
+    if not has_int8():
+        return "it needs a CPU with VNNI"
+    linear = sum(module.weight.numel() for module in network.modules() if isinstance(module, nn.Linear))
+    if linear < sum(map(torch.numel, network.parameters())) / 2:
+        return "it is for networks that are mostly linear layers, such as transformers"
+    return None
+
+
+def quantized(graph: Any) -> Any:
+    """Return a copy of a graph whose linear layers have int8 weights, with a scale for each output.
+
+    OpenVINO then quantises their inputs as it runs. Nothing is calibrated, so every job gets the same network.
+    """
+    graph = graph.clone()
+    ops = openvino().opset13
+    for node in graph.get_ops():
+        if node.get_type_name() != "MatMul" or not node.get_attributes()["transpose_b"]:
+            continue
+        weight = node.input_value(1).get_node()
+        if weight.get_type_name() == "Constant":
+            scale = np.abs(weight.data).max(-1, keepdims=True).clip(1e-12) / 127
+            integers = ops.constant(np.rint(weight.data / scale).astype(np.int8))
+            node.input(1).replace_source_output(ops.multiply(ops.convert(integers, "f32"), scale).output(0))
+    return graph
+
+
+class Runner:
+    """A graph that is compiled for this CPU. It divides `threads` between `streams` batches at a time."""
+
+    def __init__(self, graph: Any, precision: str, threads: int, streams: int) -> None:
         # It reads batches as the loader leaves them, in bytes and channels last.
-        steps = openvino().preprocess.PrePostProcessor(graph)
+        steps = openvino().preprocess.PrePostProcessor(graph.clone())
         steps.input().tensor().set_element_type(openvino().Type.u8).set_layout(openvino().Layout("NHWC"))
         steps.input().model().set_layout(openvino().Layout("NCHW"))
         settings = {
             "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP,
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": streams,
             "ENABLE_HYPER_THREADING": True,  # the count of threads is the limit, as it is for torch

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,7 +34,8 @@ class Embedded:
     images: int  # that have features now
     embedded: int  # of those, how many this command made
     failed: int
-    precision: str
+    precision: str  # this and the next are those of the table's first rows
+    runtime: str
     device: str
     ranks: int
     seconds: float
@@ -57,11 +58,20 @@ def embed(options: EmbedOptions) -> Embedded:
         had = int(before.has(ids).sum()) if before else 0
         started = time.perf_counter()
         table = ensure_features(
-            store, backbone, device, precision, ranks, reporter, batch_size=options.batch_size, compile=options.compile
+            store,
+            backbone,
+            device,
+            precision,
+            ranks,
+            reporter,
+            batch_size=options.batch_size,
+            compile=options.compile,
+            int8=options.int8 if options.precision == "auto" else bool(options.int8),
         )
         seconds = time.perf_counter() - started
         ranks.run_on_rank0(table.build_index)
-    if had and options.precision == "fp32" and table.record.precision != "fp32":
+    asked = "int8" if options.int8 else options.precision
+    if had and asked in ("fp32", "int8") and table.record.precision != asked:
         reporter.note(f"The {had:,} images that had features already keep them, in {table.record.precision}.")
     count = int(table.has(ids).sum())
     return Embedded(
@@ -73,6 +83,7 @@ def embed(options: EmbedOptions) -> Embedded:
         embedded=count - had,
         failed=len(ids) - count,
         precision=table.record.precision,
+        runtime=table.record.runtime,
         device=str(device),
         ranks=ranks.size,
         seconds=seconds,
@@ -91,12 +102,13 @@ def ensure_features(
     *,
     batch_size: int | None = None,
     compile: bool | None = None,
+    int8: bool | None = False,
     caches: ImageCaches | None = None,
 ) -> FeatureTable:
     """Return a backbone's features, after making those that `ids` lack: by default the images of every split.
 
     An image that can't be read is recorded as a failure and stays missing, which `FeatureTable.has` tells.
-    Every rank must call this.
+    `int8` is as for an `Encoder`, so None suits the precision `auto`. Every rank must call this.
     """
     ranks.require_same("backbone", backbone.key)
 
@@ -116,8 +128,9 @@ def ensure_features(
         table = features.find(store, backbone.key)
         if table and len(missing) <= len(failed) and failed.issuperset(missing.tolist()):
             return table
-        # A table in full precision stays so.
-        precision = "fp32" if table and table.record.precision == "fp32" else precision
+        if table:  # new rows are to be like the first: a table in fp32 stays so, and only one in int8 gets more int8
+            precision = "fp32" if table.record.precision == "fp32" else precision
+            int8 = table.record.precision == "int8" and int8 is not False
         ranks.all_gather(lambda: backbone.network is None)  # if one rank can't load the weights, all get its error
         encoder = Encoder(
             backbone.extractor(),
@@ -128,6 +141,7 @@ def ensure_features(
             name=backbone.name,
             batch_size=batch_size,
             compile=compile,
+            int8=int8,
             caches=caches,
         )
         failed |= {
@@ -145,5 +159,5 @@ def _write(
             yield from ((FeatureRows(batch.ids, batch.rows), batch.failures) for batch in batches)
 
     encoder.prepare(files, ids)
-    writer = FeatureWriter(images.store, backbone.record, encoder.precision)
+    writer = FeatureWriter(images.store, replace(backbone.record, runtime=encoder.runtime), encoder.precision)
     return ImageJob("Embedding", images.store, encode, writer, ranks, reporter).run(ids, encoder.edges(ids))

@@ -20,7 +20,7 @@ from nslabels.store.tables import Ids
 from nslabels.vision.backend import CALLS_TO_REPLAY, COMPILING, Backend, Forward
 from nslabels.vision.cache import ImageCaches
 from nslabels.vision.device import to_device
-from nslabels.vision.fast_paths import PLAIN, Candidates, FastPath, FastPaths, Paths, Rows, note_once
+from nslabels.vision.fast_paths import PLAIN, Candidates, FastPath, FastPaths, Paths, Rows, note_once, report_dropped
 from nslabels.vision.hardware import hardware
 from nslabels.vision.loader import Batch, Loader, as_a_worker, in_parallel
 from nslabels.vision.preprocessing import Preprocessing
@@ -45,7 +45,8 @@ class Encoder:
     """Runs a network that takes normalised pixels and gives one row of floats for each image.
 
     The network stays as it is. Modules in `head` stay in fp32, whatever the `precision`. Encoders with the same
-    `caches` are a series, which share their decoded images and compiled code.
+    `caches` are a series, which share their decoded images and compiled code. `int8` is tried if it is True, or if it
+    is None and this is a long job in fp32. It would add little to the speed of bf16.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Encoder:
         name: str,
         batch_size: int | None = None,
         compile: bool | None = None,
+        int8: bool | None = False,
         caches: ImageCaches | None = None,
         head: Iterable[nn.Module] = (),
     ) -> None:
@@ -66,7 +68,7 @@ class Encoder:
         self.name = name
         self.preprocessing = preprocessing
         self.device = device
-        self.precision = precision  # fp32, once half precision has failed its check
+        self.precision = precision  # fp32 once half precision has failed its check, and int8 once that has passed
         self.batch_size = batch_size or hardware(device).batch_size(preprocessing.size)
         self.paths = FastPaths(reporter)
         self._hardware = hardware(device)
@@ -81,7 +83,8 @@ class Encoder:
             head=head,
             frozen=caches is None,
         )
-        self._compile = compile
+        self._compile = True if int8 and compile is None and device.type == "cpu" else compile
+        self._int8 = int8
         self._caches = caches
         self._reporter = reporter
         self.sample: Sample | None = None  # the images that the paths were checked on
@@ -120,6 +123,8 @@ class Encoder:
             if compiler is FastPath.COMPILED:
                 note_once(self._reporter, COMPILING)
             self.paths.check({compiler: None}, partial(self._trial, self.sample.pixels), self._expected)
+        if FastPath.INT8 not in self.paths.checks:
+            self._check_int8(self.sample)
 
     def edges(self, ids: Ids) -> Ids:
         """Return where in `ids`, which are sorted, each batch starts and the last one ends."""
@@ -175,6 +180,16 @@ class Encoder:
         if FastPath.HALF not in self.paths.in_use:
             self.precision = "fp32"
         self._hardware.configure()  # only now, or cuDNN would tune itself for the sample too
+
+    def _check_int8(self, sample: Sample) -> None:
+        reason = self._backend.why_not_int8(self.paths.in_use)
+        if reason and self._int8:
+            report_dropped(self._reporter, FastPath.INT8, reason)
+        if not (self._int8 or (self._int8 is None and self.precision == "fp32")):
+            reason = "it is only for cached features, by default where there is no bf16"
+        self.paths.check({FastPath.INT8: reason}, partial(self._trial, sample.pixels), self._expected)
+        if FastPath.INT8 in self.paths.in_use:
+            self.precision = "int8"
 
     def _should_compile(self, total: int, remaining: int) -> bool:
         if self._compile is not None:

@@ -29,6 +29,7 @@ class FastPath(Enum):
     KERNEL = "the resize kernel"
     COMPILED = "compilation"
     OPENVINO = "OpenVINO"
+    INT8 = "int8"
 
 
 Paths = frozenset[FastPath]
@@ -89,7 +90,7 @@ def _trial(paths: Paths, run: Callable[[Paths], Rows], expected: Rows) -> Check:
         raise
     except Exception as error:  # a missing compiler, an unsupported card, a library's own fault
         return Check(None, failure_reason(error))
-    return compare(rows, expected, HALF_LIMIT if FastPath.HALF in paths else FP32_LIMIT)
+    return compare(rows, expected, HALF_LIMIT if paths & {FastPath.HALF, FastPath.INT8} else FP32_LIMIT)
 
 
 def compare(rows: Rows, expected: Rows, limit: float) -> Check:

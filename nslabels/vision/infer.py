@@ -33,6 +33,7 @@ class Inferred:
     failed: int
     top_k: int
     precision: str
+    runtime: str  # empty if the labels came from cached features
     device: str
     ranks: int
     seconds: float  # reading, labelling and committing
@@ -47,17 +48,18 @@ def infer(options: InferOptions) -> Inferred:
     with launch(infer, options) as ranks:
         device = ranks.device(options.device)
         extended = _to_extend(store, options) if options.extend else None
+        precision = extended.precision if extended else options.precision
         labeller = Labeller(
             store=store,
             device=device,
-            precision=extended.precision if extended else pick_precision(options.precision, device),
+            precision=pick_precision("auto" if precision == "int8" else precision, device),  # only features are in int8
             ranks=ranks,
             reporter=reporter,
             top_k=options.top_k,
             batch_size=options.batch_size,
             compile=options.compile,
             keep_crops=options.keep_crops,
-            exact=extended.precision == "fp32" if extended else options.precision == "fp32",
+            exact=precision == "fp32",
             extend=extended,
         )
         # The teacher is checked before the source is added, so that a bad one leaves no trace.
@@ -78,6 +80,7 @@ def infer(options: InferOptions) -> Inferred:
         failed=labelled.failed,
         top_k=iteration.top_k,
         precision=iteration.precision,
+        runtime=iteration.runtime,
         device=str(device),
         ranks=ranks.size,
         seconds=seconds,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from nslabels.errors import NslabelsError
 from nslabels.maintenance.jobs import writes
+from nslabels.options.active import AuditOptions, PickOptions
 from nslabels.options.base import Location, command, variadic
 from nslabels.options.decisions import ClassesOptions, CorrectOptions, ReleaseOptions, RetireOptions, UndoOptions
 from nslabels.options.evaluation import EvalOptions, PredictOptions
@@ -28,6 +29,8 @@ from nslabels.progress import Notice, Progress
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from nslabels.active.audit import Audited
+    from nslabels.active.pick import Picked
     from nslabels.decisions.classes import Classes
     from nslabels.decisions.release import Released
     from nslabels.decisions.undo import Undone
@@ -63,6 +66,7 @@ __all__ = [
     "NslabelsError",
     "Progress",
     "add",
+    "audit",
     "classes",
     "config",
     "correct",
@@ -76,6 +80,7 @@ __all__ = [
     "import_",
     "infer",
     "load_model",
+    "pick",
     "predict",
     "query",
     "release",
@@ -127,6 +132,20 @@ def classes(options: ClassesOptions) -> Classes:
     from nslabels.decisions.classes import classes
 
     return classes(options)
+
+
+@command(PickOptions)
+def pick(options: PickOptions) -> Picked:
+    from nslabels.active.pick import pick
+
+    return pick(options)
+
+
+@command(AuditOptions)
+def audit(options: AuditOptions) -> Audited:
+    from nslabels.active.audit import audit
+
+    return audit(options)
 
 
 @command(DemoOptions)

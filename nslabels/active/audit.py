@@ -1,0 +1,157 @@
+"""`audit` and the relation `label_issues`: given labels that are probably wrong."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nslabels.active.features import Embedder, cached_features, stable_sample
+from nslabels.active.mistakes import find_mistakes
+from nslabels.active.sheet import Sheet
+from nslabels.errors import counted, require
+from nslabels.heads.ensemble import rank_in_class
+from nslabels.options.active import LIKELY, MIN_SCORE, AuditOptions
+from nslabels.progress import Reporter
+from nslabels.store import Store
+from nslabels.store.features import FeatureTable
+from nslabels.store.images import HELD_OUT, Images
+from nslabels.store.tables import Ids
+
+SCHEMA = pa.schema(
+    {
+        "id": pa.int64(),
+        "path": pa.string(),
+        "split": pa.string(),
+        "label": pa.string(),
+        "suggested": pa.string(),
+        "score": pa.float32(),
+    }
+)
+_MIN_IN_CLASS = 3  # labels: with fewer, the others can't outvote a wrong one
+_AT_ONCE = 6000  # images, or more with many classes: the graph costs the square of this
+_MAX_AT_ONCE = 20_000
+_SEVERAL = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audited:
+    issues: pa.Table
+    checked: int  # labels
+    likely_wrong: int  # those with a score of 0.5 or more
+    model: str
+    path: str | None
+    notes: list[str]
+
+
+def audit(options: AuditOptions) -> Audited:
+    """List the labels that are likeliest to be wrong. No label changes."""
+    store = Store.open(options.store)
+    reporter = Reporter(options.progress)
+    sheet = Sheet(store, options.out, SCHEMA.names, overwrite=options.overwrite)
+    images = Images(store)
+    given = given_labels(images)
+    require(
+        len(_in_large_classes(given)["label"].unique()) > 1,
+        f"An audit needs two classes with {_MIN_IN_CLASS} labelled images each. Add them with "
+        "`nslabels add FOLDER --as labeled`, or give some with `nslabels label`.",
+    )
+    table = Embedder(store, reporter, options.model, options.device).features(given["id"].to_numpy())
+    scored = _scored(images, table, reporter)
+    if unchecked := len(given) - len(scored):
+        reporter.note(
+            f"{counted(unchecked, 'label')} could not be checked: the image can't be read, or its class has fewer "
+            f"than {_MIN_IN_CLASS} images."
+        )
+    issues = _listed(images, scored, options.min_score)
+    return Audited(
+        issues=issues,
+        checked=len(scored),
+        likely_wrong=len(scored.filter(pc.field("score") >= LIKELY)),
+        model=table.backbone,
+        path=sheet.write(issues),
+        notes=reporter.notes,
+    )
+
+
+def label_issues(images: Images, table: FeatureTable | None = None) -> pa.Table:
+    """Return the audit of the labelled images that have features already, by default in the store's newest table."""
+    table = table or cached_features(images.store)
+    return _listed(images, _scored(images, table, Reporter()), MIN_SCORE) if table else SCHEMA.empty_table()
+
+
+def note_wrong_labels(images: Images, reporter: Reporter) -> None:
+    """Say so if several labels outside the test split look wrong. It embeds nothing, and reads a bounded sample."""
+    if table := cached_features(images.store):
+        given = _with_features(given_labels(images).filter(pc.field("split") != "test"), table)
+        some = given.take(stable_sample(np.arange(len(given)), _AT_ONCE))
+        wrong = len(_judge(images, table, some, Reporter()).filter(pc.field("score") >= LIKELY))
+        if wrong >= max(_SEVERAL, len(some) / 100):
+            reporter.note(
+                f"{wrong:,} of {len(some):,} labels that were checked look wrong. `nslabels audit` lists them."
+            )
+
+
+def given_labels(images: Images) -> pa.Table:
+    """Return `id`, `label`, `split` and `hash` of every image that is trained or scored on by a person's label."""
+    held_out = [images.with_labels(split).rename_columns(["id", "label"]) for split in HELD_OUT]
+    rows = pa.concat_tables([images.labeled(), *held_out]).sort_by("id")
+    details = images.by_id.take(rows["id"].to_numpy(), ["split", "hash"]) if len(rows) else images.schema.empty_table()
+    content = pc.coalesce(details["hash"], rows["id"].cast(pa.string()))
+    return rows.append_column("split", details["split"]).append_column("hash", content)
+
+
+def _scored(images: Images, table: FeatureTable, reporter: Reporter) -> pa.Table:
+    """Return the labels that can be checked, with `suggested` and `score`.
+
+    Test labels help to judge only each other, so that no change to the training labels follows from them.
+    """
+    given = _with_features(given_labels(images), table)
+    is_test = pc.field("split") == "test"
+    scored = _judge(images, table, given.filter(~is_test), reporter)
+    if len(given.filter(is_test)):
+        scored = pa.concat_tables([scored, _judge(images, table, given, reporter).filter(is_test)])
+    return scored
+
+
+def _judge(images: Images, table: FeatureTable, given: pa.Table, reporter: Reporter) -> pa.Table:
+    """Judge each of the `given` labels by the others, in parts that each have an even share of every class."""
+    # Copies of an image would vouch for each other.
+    distinct = given.group_by(["hash", "label"], use_threads=False).aggregate([("id", "min")])
+    distinct = _in_large_classes(distinct.take(stable_sample(np.arange(len(distinct)), len(distinct))))
+    names = distinct["label"].unique().sort()
+    ids: Ids = distinct["id_min"].to_numpy()
+    labels = pc.index_in(distinct["label"], names).to_numpy().astype(np.int64)
+    scores = np.full(len(ids), np.nan, np.float32)
+    suggested = labels.copy()
+
+    at_once = min(max(_AT_ONCE, 20 * len(names)), _MAX_AT_ONCE)
+    parts = -(-len(ids) // at_once) if len(names) > 1 else 0
+    pool = images.ids("selectable AND human_label IS NULL") if parts == 1 else ids[:0]
+    pool = stable_sample(pool[table.has(pool)], at_once - len(ids)) if len(pool) else pool
+    ranks = rank_in_class(labels)
+    for part in range(parts):
+        reporter.advance("Auditing", len(ids) * part // parts, len(ids))
+        # A small class is not divided, but is in every part.
+        rows = np.flatnonzero((ranks % parts == part) | (np.bincount(labels)[labels] < _MIN_IN_CLASS * parts))
+        raw = [table.take(np.concatenate([ids[rows], pool]), layer) for layer in table.layers]
+        scores[rows], suggested[rows] = find_mistakes(raw, labels[rows], len(names))
+    reporter.advance("Auditing", len(ids), len(ids))
+    judged = distinct.select(["hash", "label"]).append_column("suggested", names.take(suggested))
+    judged = judged.append_column("score", pa.array(scores)).filter(~np.isnan(scores))
+    return given.join(judged, ["hash", "label"], join_type="inner")
+
+
+def _with_features(given: pa.Table, table: FeatureTable) -> pa.Table:
+    return given.filter(table.has(given["id"].to_numpy()))
+
+
+def _in_large_classes(rows: pa.Table) -> pa.Table:
+    counts = pc.value_counts(rows["label"])
+    large = counts.field("values").filter(pc.greater_equal(counts.field("counts"), _MIN_IN_CLASS))
+    return rows.filter(pc.is_in(rows["label"], large))
+
+
+def _listed(images: Images, scored: pa.Table, min_score: float) -> pa.Table:
+    rows = scored.filter(pc.field("score") >= min_score).sort_by([("score", "descending"), ("id", "ascending")])
+    return rows.append_column("path", images.paths(rows["id"].to_numpy())).select(SCHEMA.names).cast(SCHEMA)

@@ -1,0 +1,83 @@
+"""The features that `pick`, `audit` and the labelling page work on, and the random sample of a pool that they read."""
+
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nslabels.errors import NslabelsError
+from nslabels.maintenance.jobs import writing
+from nslabels.progress import Reporter
+from nslabels.sources.lazy import read_unread
+from nslabels.store import Store, tables
+from nslabels.store.features import FeatureTable, tables_of
+from nslabels.store.records import Model
+from nslabels.store.tables import Ids
+
+if TYPE_CHECKING:
+    from nslabels.vision.backbone import Backbone
+
+
+def cached_features(store: Store, model: str | None = None) -> FeatureTable | None:
+    """Return the newest features of `model`, or by default of any backbone that was not trained in this store.
+
+    One that was has learnt the labels, the wrong ones too.
+    """
+    for table in reversed(tables_of(store)):
+        if (
+            table.backbone in (model, os.path.abspath(model))
+            if model
+            else not store.catalog.find(Model, table.backbone)
+        ):
+            return table
+    return None
+
+
+def stable_sample(ids: Ids, size: int) -> Ids:
+    """Return up to `size` of `ids` at random. As images come and go, the rest of the sample stays the same."""
+    keys = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # the mixing steps of SplitMix64
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    lowest = np.argpartition(keys, size)[:size] if size < len(ids) else np.arange(len(ids))
+    return ids[lowest[np.argsort(keys[lowest])]]
+
+
+class Embedder:
+    """This gives one backbone's features, and computes those that are asked for and missing."""
+
+    def __init__(self, store: Store, reporter: Reporter, model: str | None, device: str | None) -> None:
+        self._store = store
+        self._reporter = reporter
+        self._model = model
+        self._device = device
+        self._table = cached_features(store, model)
+        self._backbone: Backbone | None = None
+        self._unreadable = np.empty(0, np.int64)
+
+    def features(self, ids: Ids) -> FeatureTable:
+        """Return a table that has all of `ids`, but for those that can't be read."""
+        missing = np.setdiff1d(ids if self._table is None else ids[~self._table.has(ids)], self._unreadable)
+        if len(missing) or self._table is None:
+            with writing(self._store.path):
+                self._table = self._embed(missing)
+            self._unreadable = tables.distinct(np.concatenate([self._unreadable, missing[~self._table.has(missing)]]))
+        return self._table
+
+    def _embed(self, ids: Ids) -> FeatureTable:
+        from nslabels.vision.backbone import Backbone, BackboneUnavailable, load_backbone
+        from nslabels.vision.device import pick_device, pick_precision
+        from nslabels.vision.distributed import SINGLE_RANK
+        from nslabels.vision.embed import ensure_features
+
+        store = Store.open(self._store.path)  # a new handle, since a class may have been renamed meanwhile
+        device = pick_device(self._device)
+        read_unread(store, ids, self._reporter)
+        if self._backbone is None:
+            known = self._table
+            self._backbone = Backbone(store, known.record) if known else load_backbone(store, self._model, device)
+        precision = pick_precision("auto", device)
+        try:
+            return ensure_features(store, self._backbone, device, precision, SINGLE_RANK, self._reporter, ids)
+        except BackboneUnavailable as error:
+            raise NslabelsError(f"{len(ids):,} images have no features. {error} Or name another --model.") from error

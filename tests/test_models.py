@@ -2,6 +2,7 @@ import argparse
 import fractions
 import http.server
 import json
+import runpy
 import threading
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from helpers import (
 )
 from nslabels import NslabelsError
 from nslabels.store import Store
-from nslabels.vision import models
+from nslabels.vision import hub, models
 from nslabels.vision.preprocessing import Preprocessing, warp
 
 
@@ -265,6 +266,8 @@ class FailingHub(http.server.BaseHTTPRequestHandler):
     ],
 )
 def test_a_failed_download_names_its_cause_and_the_way_round(name, offline, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)  # as with some mirrors
+    runpy.run_path(hub.__file__)
     with http.server.HTTPServer(("127.0.0.1", 0), FailingHub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"

@@ -9,11 +9,14 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from nslabels.errors import NslabelsError, first_line, require
 
 StateDict = dict[str, torch.Tensor]
+
+# Users of a mirror set this to years, to mean no limit. The hub's HTTP client overflows on more than 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86_400)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,7 +55,7 @@ def find_threshold(confs: NDArray[Any], correct: NDArray[np.bool_], min_precisio
     order = np.argsort(-confs, stable=True)
     confs = confs[order]
     correct = correct[order]
-    accepted = _most_accepted(confs, correct, min_precision)
+    accepted = most_accepted(confs, correct, min_precision)
     if not accepted:
         raise _unproven(confs, correct, min_precision)
     return Threshold(
@@ -68,7 +68,7 @@ def find_threshold(confs: NDArray[Any], correct: NDArray[np.bool_], min_precisio
     )
 
 
-def _most_accepted(confs: NDArray[Any], correct: NDArray[np.bool_], min_precision: float) -> int:
+def most_accepted(confs: NDArray[Any], correct: NDArray[np.bool_], min_precision: float) -> int:
     """Return how many of these images, the most confident first, the lowest proven threshold accepts."""
     from scipy.special import bdtr  # slow to import
 
@@ -101,12 +101,12 @@ def _unproven(confs: NDArray[Any], correct: NDArray[np.bool_], min_precision: fl
         f"{CONFIDENCE:.0%} confidence."
     ]
     lower = (percent / 100 for percent in range(math.ceil(100 * min_precision) - 1, 49, -1))
-    if reachable := next((each for each in lower if _most_accepted(confs, correct, each)), None):
+    if reachable := next((each for each in lower if most_accepted(confs, correct, each)), None):
         sentences.append(f"They do prove --min-precision {reachable:g}.")
     # The estimate is worth something only if it rests on a fair share of the images.
     factors = (factor for factor in (2, 3, 4, 6, 8, 12, 16) if factor * count <= _MAX_ESTIMATE)
     for factor in factors:
-        if _most_accepted(confs.repeat(factor), correct.repeat(factor), min_precision) >= factor * count / 10:
+        if most_accepted(confs.repeat(factor), correct.repeat(factor), min_precision) >= factor * count / 10:
             sentences.append(f"If more images score as these do, about {factor * count:,} would be enough.")
             return NslabelsError(" ".join([*sentences, _MORE_IMAGES]))
     sentences.append("The model is wrong too often where it is confident, or some held-out labels are wrong.")

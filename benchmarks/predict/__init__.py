@@ -1,0 +1,1 @@
+"""Using a model: `predict`, `load_model`, `export` and the promise of --min-precision."""

@@ -60,6 +60,18 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("NSLABELS_STORE", raising=False)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium") and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser
+        browser.close()
+
+
 @pytest.fixture(scope="session")
 def taught_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taught")

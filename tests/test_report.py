@@ -3,7 +3,6 @@ import io
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -25,21 +24,15 @@ def embedded(html):
 
 
 @pytest.fixture
-def page():
+def page(browser):
     """A page in Chromium, which must end with no console error and no request."""
-    if not shutil.which("chromium") and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, trouble = browser.new_page(), []
+    with browser.new_context() as context:
+        page, trouble = context.new_page(), []
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda r: trouble.append(r.url) if not r.is_navigation_request() else None)
         yield page
-        browser.close()
     assert trouble == []
 
 
@@ -256,6 +249,17 @@ def test_the_dialog_keeps_a_choice_and_ignores_a_double_click_and_copies_share_a
     assert len(saved_rows(page)) == 1
     nslabels.correct("corrections.csv")
     assert rows("SELECT label FROM corrections") == [("red",)] * 2
+
+
+def test_a_class_that_is_named_by_a_digit_has_that_key(page):
+    add_tiny(range(2))
+    store_iteration(range(2), peaked([1, 1], [0.9] * 2, 3), ["0", "1", "2"])
+    open_sheet(page).first.focus()
+    for key in "302":
+        page.keyboard.press(key)
+    save(page)
+    nslabels.correct("corrections.csv")
+    assert sorted(rows("SELECT label FROM corrections")) == [("0",), ("2",)]
 
 
 def test_classes_come_worst_first_and_a_confusion_cell_leads_to_its_images(page):

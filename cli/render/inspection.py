@@ -51,7 +51,7 @@ def _between(result: Drift) -> Commands:
 def show(result: Sheet) -> Commands:
     if result.path:
         print(f"Wrote {len(result.images):,} of {result.matches:,} images to {short_path(result.path)}.")
-    return [["correct", "corrections.csv"]] if result.path and result.path.endswith(".html") else []
+    return []
 
 
 def similar(result: Sheet) -> Commands:
@@ -64,7 +64,7 @@ def report(result: Report) -> Commands:
         for comparison in result.verdict.comparisons:
             print(describe_comparison(comparison))
     print(f"Wrote {short_path(str(result.path))}. Open it in a browser. To correct a label, click its image and save.")
-    return [["correct", "corrections.csv"]]
+    return []
 
 
 def status(result: Status) -> Commands:

@@ -83,7 +83,7 @@ function createGallery(tiles, classes, marks) {
     $("detail-choices").replaceChildren(
       ...choices(tile).map((name, index) => {
         const probability = element("span", "muted", probabilities.get(name)?.toFixed(2));
-        const button = element("button", "", element("kbd", "", DIGITS[index]), element("span", "", name), probability);
+        const button = element("button", "", element("kbd", "", digitsFor(choices(tile))[index]), element("span", "", name), probability);
         return Object.assign(button, { value: name, onclick: () => decide(name) });
       }),
     );
@@ -136,8 +136,12 @@ function createGallery(tiles, classes, marks) {
     Backspace: () => marks.set(grid.current.tile, undefined),
     "/": () => (enlarge(grid.current), picker.focus()),
   };
-  for (const [index, digit] of [...DIGITS].entries()) {
-    keys[digit] = () => index < choices(grid.current.tile).length && decide(choices(grid.current.tile)[index]);
+  for (const digit of DIGITS) {
+    keys[digit] = () => {
+      const names = choices(grid.current.tile);
+      const name = names[digitsFor(names).indexOf(digit)];
+      if (name !== undefined) decide(name);
+    };
   }
 
   // In the list of classes, letters find a name, and Enter takes it.
@@ -171,7 +175,7 @@ function createGallery(tiles, classes, marks) {
 
   $("keys-classes").replaceChildren(
     ...(classes.length <= DIGITS.length
-      ? classes.map((name, index) => element("span", "", element("kbd", "", DIGITS[index]), ` ${name}`))
+      ? classes.map((name, index) => element("span", "", element("kbd", "", digitsFor(classes)[index]), ` ${name}`))
       : [element("span", "", element("kbd", "", "1"), "–", element("kbd", "", "9"), " the model's guesses")]),
   );
 

@@ -14,6 +14,9 @@ function element(tag, className, ...children) {
   return node;
 }
 
+// The key of each of these classes. Classes that are all named by digits have their own.
+const digitsFor = (names) => (names.every((name) => /^\d$/.test(name)) ? names : [...DIGITS].slice(0, names.length));
+
 const captionLine = (className, left, right) =>
   element("span", className, element("span", "", left), element("span", "muted", right));
 

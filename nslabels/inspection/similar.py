@@ -41,7 +41,8 @@ def similar(options: SimilarOptions) -> contact_sheet.Sheet:
     own = _own_id(images, name)
     require(own or os.path.isfile(name), f"{name} is neither a file nor an image in the store.")
     vectors = _vectors(images, options, reporter)
-    ids, distances = _nearest(images, vectors, _vector_of(images, vectors, own, name), own, options.limit)
+    vector = _vector_of(images, vectors, own, name)
+    ids, distances = nearest(images, vectors.table, vectors.column, vector, own, options.limit)
 
     iteration = store.iteration(options.iteration) if store.complete_iterations() else None
     details = images.by_id.take(ids, ["split", "true_label"])
@@ -100,16 +101,16 @@ def _vector_of(images: Images, vectors: _Vectors, own: list[int], name: str) -> 
     return features_of_file(images, vectors.source, own[0] if own else name)
 
 
-def _nearest(
-    images: Images, vectors: _Vectors, vector: Matrix, own: list[int], limit: int
+def nearest(
+    images: Images, table: tables.Table, column: str, vector: Matrix, own: list[int], limit: int
 ) -> tuple[tables.Ids, Matrix]:
-    """Return the nearest images and their distances. Lance uses the table's index, or else streams through it."""
-    search = {"column": vectors.column, "q": vector, "k": limit, "metric": "cosine"}
-    if vectors.table.has_index:
+    """Return the nearest images but for `own`, and their distances. Lance uses the index, if the table has one."""
+    search = {"column": column, "q": vector, "k": limit, "metric": "cosine"}
+    if table.has_index:
         search |= {"nprobes": _PROBES, "refine_factor": _REFINE}
     unwanted = [*images.ids(f"split = '{GONE}'").tolist(), *own]
     where = f"id NOT IN ({', '.join(map(str, unwanted))})" if unwanted else None
-    found = vectors.table.to_table(["id", "_distance"], filter=where, prefilter=True, nearest=search)
+    found = table.to_table(["id", "_distance"], filter=where, prefilter=True, nearest=search)
     return found["id"].to_numpy(), found["_distance"].to_numpy().clip(0)
 
 

@@ -20,6 +20,7 @@ from nslabels.options.hardware import DoctorOptions
 from nslabels.options.images import AddOptions
 from nslabels.options.inference import EmbedOptions, InferOptions
 from nslabels.options.inspection import DriftOptions, ReportOptions, ShowOptions, SimilarOptions, StatusOptions
+from nslabels.options.label_page import LabelOptions
 from nslabels.options.maintenance import GcOptions, VerifyOptions
 from nslabels.options.selection import QueryOptions, SqlOptions
 from nslabels.options.shared import DeviceOptions, Precision
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from nslabels.inspection.drift import Drift, Trend
     from nslabels.inspection.report import Report
     from nslabels.inspection.status import Status
+    from nslabels.label_page.label import Labelling
     from nslabels.maintenance.gc import Collected
     from nslabels.maintenance.verify import Verified
     from nslabels.selection.query import Selection
@@ -79,6 +81,7 @@ __all__ = [
     "gc",
     "import_",
     "infer",
+    "label",
     "load_model",
     "pick",
     "predict",
@@ -146,6 +149,13 @@ def audit(options: AuditOptions) -> Audited:
     from nslabels.active.audit import audit
 
     return audit(options)
+
+
+@command(LabelOptions)
+def label(options: LabelOptions) -> Labelling:
+    from nslabels.label_page.label import label
+
+    return label(options)
 
 
 @command(DemoOptions)

@@ -123,7 +123,7 @@ def test_a_command_has_an_example_and_the_options_of_its_function(run, name):
     theirs = inspect.signature(function).parameters.keys()
     assert all(f"{parameter}:" in function.__doc__ for parameter in theirs)
     ours = {p.name for p in COMMANDS[name].params if p.name != "json" and (name, p.name) != ("sql", "format")}
-    assert ours == theirs - {"progress"}
+    assert ours == theirs - {"progress", "wait"}
 
 
 def test_progress_gives_the_rate_and_the_time_left_across_other_tasks(capsys, monkeypatch):

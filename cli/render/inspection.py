@@ -64,7 +64,7 @@ def report(result: Report) -> Commands:
         for comparison in result.verdict.comparisons:
             print(describe_comparison(comparison))
     print(f"Wrote {short_path(str(result.path))}. Open it in a browser. To correct a label, click its image and save.")
-    return []
+    return [["label"]]
 
 
 def status(result: Status) -> Commands:

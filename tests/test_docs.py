@@ -26,7 +26,7 @@ PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob
 CLASSES = ["badger", "fox", "hare"]
 COMMANDS = typer.main.get_command(app).commands
 # These are only parsed. They need a server, a published set, more devices or minutes, and have tests of their own.
-NOT_RUN = re.compile(r"s3://|imagenet-c/|--devices|--minutes|--corruptions|resnet101")
+NOT_RUN = re.compile(r"^nslabels label\b|s3://|imagenet-c/|--devices|--minutes|--corruptions|resnet101")
 
 
 def blocks(page):
@@ -84,7 +84,7 @@ def prepare(page):
     nslabels.add("train", as_="labeled")
     nslabels.add("val", as_="val")
     nslabels.add("pool.csv")
-    if page not in ("training.md", "run.md"):
+    if page not in ("training.md", "run.md", "label.md"):
         nslabels.train(steps=40, color=False)
         for teacher in [None, None, None, save_teacher("careless", CLASSES, seed=1)][
             :: 1 if page == "views.md" else -1

@@ -65,7 +65,9 @@ def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
     warm = options.warm if options.warm is not None else not networks and bool(line) and _should_continue(run, line[-1])
 
     listed = max(len(networks), len(as_tuple(options.ratio)))
-    usual = 3 if options.paper or (run.ctx.device.type == "cuda" and not warm) else 1
+    # Fresh students of a head on frozen features would only pass their own mistakes on.
+    iterates = run.ctx.device.type == "cuda" and not warm and not (line and line[0].features)
+    usual = 3 if options.paper or iterates else 1
     return Rounds(
         run=run,
         count=options.rounds or (listed if listed > 1 else usual),

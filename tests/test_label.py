@@ -22,6 +22,7 @@ from test_embed import save_backbone
 import nslabels
 from helpers import CLASSES, add_tiny, encoded, make_folder, picture, rows, snapshot, write
 from nslabels import NslabelsError
+from nslabels.cli.render.inspection import next_step
 from nslabels.decisions import record
 from nslabels.label_page import held_out, session
 from nslabels.options.label_page import LabelOptions
@@ -286,6 +287,7 @@ def open_tab(browser):
 
 def test_from_an_empty_store_through_a_killed_server_to_a_model(open_tab):
     nslabels.add(make_folder("pool", dict.fromkeys(CLASSES, 30)))
+    assert next_step(nslabels.status()) == ["label"]
     truth = truths()
     backbone = save_backbone(img_size=32)
     line = [sys.executable, "-m", "nslabels", "label", "--port", "0", "--no-browser", "--json", "--model", backbone]
@@ -306,7 +308,7 @@ def test_from_an_empty_store_through_a_killed_server_to_a_model(open_tab):
             assert tab("#accept").is_disabled() and set(tab(".class .share").all_inner_texts()) == {""}
             tab.press("Enter")
             expected[tab.give(truth[random])] = truth[random]
-            expect(tab("#accuracy-text")).to_contain_text("on 1 held-out image")
+            expect(tab("#accuracy-text")).to_contain_text("Right on 1 of 1 held-out image")
             assert rows("SELECT id FROM images WHERE split = 'val'") == [(random,)]
 
             image = tab.shown()
@@ -354,6 +356,7 @@ def test_from_an_empty_store_through_a_killed_server_to_a_model(open_tab):
         waiting.join(PATIENCE)
         assert not waiting.is_alive()
 
+    assert next_step(nslabels.status()) == ["run"]
     assert nslabels.verify().ok and nslabels.train(frozen=True).labeled == server.labeled
     nslabels.infer()
     assert np.mean([truth[image] == label for image, label in rows("SELECT id, label FROM latest")]) > 0.9

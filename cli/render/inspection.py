@@ -70,6 +70,7 @@ def report(result: Report) -> Commands:
 def status(result: Status) -> Commands:
     print(f"Store {short_path(result.store)} (format {result.format}), {len(result.classes):,} classes")
     print("Images: " + ", ".join(f"{count:,} {split}" for split, count in result.images.items()))
+    print(f"Labels to learn from, with those that people gave to pool images: {result.labels:,}")
     print(
         f"Kept out of training: {result.leaks:,} leaks, {result.near_copies:,} near-copies, "
         f"{result.copies:,} copies, {result.rejected:,} rejected, "
@@ -92,9 +93,9 @@ def next_step(result: Status) -> list[str]:
     labelled = [row for row in result.iterations.to_pylist() if row["complete"]]
     selections = [row for row in result.manifests.to_pylist() if not row["removed"]]
     if not result.promoted and not labelled:
-        if result.images["labeled"]:
+        if result.labels:
             return ["run"] if result.images["unlabeled"] else ["add", "POOL"]
-        return ["add", "FOLDER", "--as", "labeled"]
+        return ["label"] if result.images["unlabeled"] else ["add", "FOLDER", "--as", "labeled"]
     if not result.images["unlabeled"]:
         return ["add", "POOL"]
     if result.promoted and result.promoted not in [row["teacher"] for row in labelled]:

@@ -19,6 +19,7 @@ class Status(NotebookDisplay):
     store: str
     format: int
     images: dict[str, int]  # by split
+    labels: int  # images to learn from: the labelled split, and the pool images that people have labelled
     leaks: int  # images kept out of training for having the content of a labelled, val or test image
     near_copies: int
     copies: int
@@ -44,6 +45,7 @@ def status(options: StatusOptions) -> Status:
         store=store.path,
         format=store.header.format,
         images=counts,
+        labels=len(images.labeled()),
         leaks=_count(others["excluded"], "leak"),
         near_copies=_count(others["excluded"], "near-copy"),
         copies=_count(others["excluded"], "copy"),

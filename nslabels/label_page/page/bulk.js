@@ -20,7 +20,7 @@ function createBulk(container, { onChange, onOpen, isUnsaved }) {
     const lines = [];
     if (tile.label === REJECTED) lines.push(captionLine("wrong", "rejected", state));
     else if (tile.label !== null) lines.push(captionLine(card.isDoubted ? "wrong" : "corrected", card.isDoubted ? tile.label : `✓ ${tile.label}`, state));
-    if (suggestion) lines.push(captionLine("", `${suggestion[0]}?`, card.isDoubted ? "" : percent(suggestion[1])));
+    if (suggestion) lines.push(captionLine("", `${suggestion[0]}?`, percent(suggestion[1])));
     card.button.lastChild.replaceChildren(...(lines.length ? lines : [captionLine("muted", "no label")]));
     card.button.setAttribute("aria-pressed", Boolean(card.isSelected));
   }

@@ -4,8 +4,8 @@ const MAX_HISTORY_SHOWN = 24;
 const GRIDS = {
   suggested: ["Suggested as", "The surest first. Select all, click those that are wrong, and press Enter."],
   labelled: ["Labelled as", "Select those that are wrong, and give them their class."],
-  where: ["Images where", "Type a SQL condition on the columns of `images`, and press Enter."],
-  audit: ["Labels that are probably wrong", "The likeliest mistakes first. Enter takes the suggestion, and k keeps the label."],
+  where: ["Images where", "Type a SQL condition on the columns of the relation images, and press Enter."],
+  audit: ["Labels to check", "Those that the other labels contradict most come first. Enter takes the suggestion, and k keeps the label."],
   neighbours: ["Similar images", "The nearest first."],
   batch: ["One decision's images", ""],
 };
@@ -307,7 +307,7 @@ function paintGrid() {
   Object.assign($("many-text"), { textContent: view.text, className: view.isWrong ? "wrong" : "muted" });
   $("many-class").hidden = !view.isByClass || !view.value;
   $("where").hidden = view.kind !== "where";
-  $("more").disabled = !view.hasMore;
+  $("more").hidden = !view.hasMore;
   $("select-all").disabled = !bulk.grid.cards.length;
 }
 
@@ -340,10 +340,11 @@ function paintSaving() {
   $("alert").hidden = !failure;
   $("discard").hidden = !outbox.failure?.isRefusal;
   if (failure) {
-    const keeping = outbox.isKept ? "This browser keeps what is not saved, and saves it there." : "What is not saved will be lost.";
-    const restart = `Open the address that \`nslabels label --port ${location.port}\` prints. ${waiting ? keeping : "Nothing is lost."}`;
+    const keeping = outbox.isKept ? "This browser keeps your decisions until then." : "What is not saved will be lost.";
+    const command = element("code", "", `nslabels label --port ${location.port}`);
+    const restart = ["Open the address that ", command, ` prints. ${waiting ? keeping : "Nothing is lost."}`];
     $("alert-title").textContent = waiting ? `${counted(waiting, "decision")} not saved.` : "";
-    $("alert-text").textContent = `${failure.message} ${failure.isRefusal ? "The page keeps trying." : restart}`;
+    $("alert-text").replaceChildren(`${failure.message} `, ...(failure.isRefusal ? ["The page keeps trying."] : restart));
   }
   bulk.repaint();
   paintHistory(failure);

@@ -1,6 +1,7 @@
 // The side panel: the classes with their keys and counts, the type-ahead, and the accuracy.
 function createPanel({ onChoose, onAdd }) {
   const MAX_ROWS = 100;
+  const MIN_FOR_ONE_FIGURE = 30; // held-out images: with fewer, the interval is the headline
   const input = $("find");
   const list = $("classes");
   const rows = new Map();
@@ -56,6 +57,8 @@ function createPanel({ onChoose, onAdd }) {
     if (nodes.length !== list.children.length || nodes.some((node, index) => node !== list.children[index])) {
       list.replaceChildren(...nodes);
     }
+    $("first-steps").hidden = Boolean(nodes.length || classes.size);
+    $("counts-title").hidden = !listed.length;
     input.placeholder = classes.size ? "Find or add a class" : "Type this image's class";
   }
 
@@ -93,14 +96,16 @@ function createPanel({ onChoose, onAdd }) {
 
   function paintScore({ accuracy, val_fraction, why_no_val, undecided }) {
     const total = (key) => [...classes.values()].reduce((sum, each) => sum + each[key], 0);
-    $("accuracy").textContent = accuracy ? percent(accuracy.value) : "";
-    $("accuracy-of").textContent = accuracy ? "of suggestions are right" : "No accuracy yet";
+    $("counts-title").textContent = total("val") ? "labelled + held out" : "labelled";
+    $("accuracy").textContent = !accuracy ? "" : accuracy.images < MIN_FOR_ONE_FIGURE ? `${Math.round(100 * accuracy.low)}–${percent(accuracy.high)}` : percent(accuracy.value);
+    $("accuracy-of").textContent = accuracy ? "accuracy" : "No accuracy yet";
     $("interval").hidden = !accuracy;
     for (const end of ["low", "value", "high"]) $("interval").style.setProperty(`--${end}`, accuracy?.[end] ?? 0);
     $("accuracy-text").textContent = accuracy
-      ? `95% interval ${percent(accuracy.low)} to ${percent(accuracy.high)}, on ${counted(accuracy.images, "held-out image")}`
+      ? `Right on ${Math.round(accuracy.value * accuracy.images).toLocaleString("en")} of ${counted(accuracy.images, "held-out image")}.\n` +
+        `The 95% interval is ${percent(accuracy.low)} to ${percent(accuracy.high)}.`
       : (why_no_val ?? `It is measured on random images that are held out${val_fraction ? "" : ", after the first labels"}.`);
-    const figures = [[total("labeled"), "labelled"], [total("val"), "held out"], [undecided, "to go"]];
+    const figures = [[total("labeled"), "labelled"], [total("val"), "held out"], [undecided, "unlabelled"]];
     $("totals").replaceChildren(
       ...figures.map(([count, what]) => element("span", "muted", element("strong", "", count.toLocaleString("en")), what)),
     );

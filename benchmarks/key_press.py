@@ -1,17 +1,24 @@
-"""The labelling page's delays in Chromium: from a key press to the next image, and to the decision being saved.
+"""The labelling page's delays in Chromium: from a key press to the next image and to the commit, and of a refit."""
 
-python -m benchmarks.key_press FOLDER, where FOLDER has a subfolder for each of at most 10 classes.
-"""
-
-import argparse
+import io
 import shutil
+import time
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
-from playwright.sync_api import expect, sync_playwright
+import typer
+from PIL import Image
+from playwright.sync_api import Page, expect, sync_playwright
 
 import nslabels
 from benchmarks.common import empty_folder, print_table
+from nslabels.label_page.session import Session
+from nslabels.progress import Reporter
+from nslabels.sources.entries import Entry, Source
+from nslabels.sources.register import register
+from nslabels.store import Store, features
 
 # The next image counts once it is decoded and a frame with it has been drawn. Times are in milliseconds.
 _TIMER = """
@@ -30,41 +37,78 @@ addEventListener("keydown", async ({ timeStamp }) => {
 """
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", help="The backbone.")
-    parser.add_argument("--keys", type=int, default=100)
-    parser.add_argument("--pause", type=float, default=0.5, help="Seconds between key presses.")
-    arguments = parser.parse_args()
-    folder = arguments.folder.resolve()
-    classes = sorted(path.name for path in folder.iterdir() if path.is_dir())
+def pad_pool(total: int) -> None:
+    """Add tiny images until the store has `total`. Each has the class of a photo, and its features plus noise."""
+    store = Store.open()
+    table = features.tables_of(store)[-1]
+    real = np.hstack([table.take(table.ids, layer) for layer in table.layers])
+    labels = nslabels.sql("SELECT true_label FROM images ORDER BY id")["true_label"].to_pylist()
+    ids = np.arange(len(labels), total)
 
-    with empty_folder(), sync_playwright() as playwright:
-        images = nslabels.add(folder).added
+    def entry(number: int) -> Entry:
+        buffer = io.BytesIO()
+        Image.new("RGB", (1, 1), number).save(buffer, "BMP")
+        label = labels[number % len(labels)]
+        return Entry(f"/{label}/{number}", label, buffer.getvalue())
+
+    source = Source(location="padding#", loose=False, entries=map(entry, ids.tolist()), total=len(ids))
+    register(store, source, None, Reporter())
+    rng = np.random.default_rng(0)
+    writer = features.FeatureWriter(store, table.record, table.record.precision)
+    for some in np.array_split(ids, len(ids) // 10_000 + 1):
+        noise = rng.standard_normal((len(some), real.shape[1]), np.float32) * real.std(0)
+        writer.add(features.FeatureRows(some, real[some % len(real)] + noise))
+        writer.publish(writer.write())
+
+
+def press_keys(page: Page, classes: list[str], keys: int, pause: float) -> dict[str, list[float]]:
+    """Give each image its folder's class, and return the page's `delays`."""
+    expect(page.locator("#stage img")).to_be_visible()
+    expect(page.locator("#notice")).to_be_hidden()
+    for _ in range(keys):
+        page.wait_for_timeout(1000 * pause)
+        expect(page.locator("#single:visible #stage img")).not_to_have_js_property("naturalWidth", 0)
+        truth = page.locator("#path").inner_text().partition("/")[0]
+        page.keyboard.press(str((classes.index(truth) + 1) % 10))
+    while len((delays := page.evaluate("delays"))["saved"]) < keys:
+        page.wait_for_timeout(100)
+    return dict(delays)
+
+
+def main(folder: Path, images: int = 0, model: str | None = None, keys: int = 100, pause: float = 1) -> None:
+    """FOLDER has a subfolder for each of at most 10 classes. --images pads the pool to that size."""
+    folder = folder.resolve()
+    classes = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    refit = Session._refit
+    refits = []
+
+    def timed_refit(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        snapshot = refit(*arguments)
+        if snapshot.fit:
+            refits.append(1000 * (time.perf_counter() - started))
+        return snapshot
+
+    expect.set_options(timeout=600_000)
+    with empty_folder(), patch.object(Session, "_refit", timed_refit), sync_playwright() as playwright:
+        photos = nslabels.add(folder).added
+        nslabels.embed(model=model)
+        if images > photos:
+            pad_pool(images)
         nslabels.classes("add", *classes)
-        nslabels.embed(model=arguments.model)
         with nslabels.label(port=0, browser=False, wait=False) as server:
             page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
             page.add_init_script(_TIMER)
             page.goto(server.url)
-            expect(page.locator("#stage img")).to_be_visible()
-            expect(page.locator("#notice")).to_be_hidden(timeout=600_000)
-            for _ in range(arguments.keys):
-                page.wait_for_timeout(1000 * arguments.pause)
-                expect(page.locator("#single:visible #stage img")).not_to_have_js_property("naturalWidth", 0)
-                truth = page.locator("#path").inner_text().partition("/")[0]
-                page.keyboard.press(str((classes.index(truth) + 1) % 10))
-            while len((delays := page.evaluate("delays"))["saved"]) < arguments.keys:
-                page.wait_for_timeout(100)
+            delays = press_keys(page, classes, keys, pause)
 
-    print(f"{images:,} images, {arguments.keys} key presses, {arguments.pause} s apart\n")
-    names = {"image": "The next image", "saved": "Saved"}
+    print(f"{max(images, photos):,} images, and {keys} key presses, {pause} s apart\n")
+    rows = {"Key to next image": delays["image"], "Key to saved": delays["saved"], "Refit and new queue": refits}
     print_table(
-        ["From a key press to", "Median", "95th percentile", "Longest"],
-        ([names[key], *(f"{ms:.0f} ms" for ms in np.percentile(delays[key], [50, 95, 100]))] for key in names),
+        ["Delay", "Median", "95th percentile", "Longest"],
+        ([name, *(f"{ms:.0f} ms" for ms in np.percentile(times, [50, 95, 100]))] for name, times in rows.items()),
     )
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

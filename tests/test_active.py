@@ -15,7 +15,6 @@ import nslabels
 from helpers import CLASSES, add_tiny, make_folder, rows, write
 from nslabels import NslabelsError
 from nslabels.active import audit, coverage, learner
-from nslabels.active.features import stable_sample
 from nslabels.active.learner import Learner
 from nslabels.cli import render
 from nslabels.decisions import record
@@ -23,6 +22,7 @@ from nslabels.heads.graph import unit
 from nslabels.progress import Reporter
 from nslabels.store import Store, features
 from nslabels.store.images import Images
+from nslabels.store.lineage import stable_sample
 
 NAMES = np.array(list("abcdef"))
 WIDTH = 24

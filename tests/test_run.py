@@ -80,7 +80,7 @@ def test_from_folders_to_a_verdict(taught, monkeypatch):
     assert rows("SELECT step FROM metrics WHERE model = 'student-1' AND metric = 'val_accuracy'") == [(4,), (8,), (12,)]
 
     shown = nslabels.report()
-    assert shown.verdict.against_control == result.comparisons[1] and "<dt>Control</dt>" in shown.html
+    assert shown.verdict.comparisons == result.comparisons and "<dt>Control" in shown.html
     # What a student in training wrote can be selected from and trained on like any other iteration.
     nslabels.query(iteration=3)
     later = nslabels.train("manifest.lance", steps=1)
@@ -294,7 +294,7 @@ def test_two_stages_and_a_larger_last_one(taught):
     before, after = weights("student-1"), weights("student-2")
     same = {name for name in before if torch.equal(before[name], after[name])}
     assert {"stem.0.weight", "stem.2.running_mean"} <= same and "stages.2.down.0.weight" not in same
-    assert nslabels.report().verdict.comparison.baseline == "teacher"
+    assert nslabels.report().verdict.comparisons[0].baseline == "teacher"
 
 
 def test_a_budget_in_minutes_sets_the_steps(taught, monkeypatch):

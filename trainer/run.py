@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 
+from nslabels.active.audit import note_wrong_labels
 from nslabels.errors import NslabelsError
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.training import RunOptions, TrainOptions
@@ -150,6 +151,7 @@ def run(options: RunOptions) -> Outcome | Plan:
         state = RunState(ctx, settings, record, started)
         relabeller = Relabeller(state)
         found = self_train(state, relabeller)
+        ctx.on_rank0(lambda: note_wrong_labels(Images(store), ctx.reporter))
         judged = ctx.on_rank0(lambda: judge_run(ctx, found))
         best = ctx.on_rank0(lambda: hand_over(ctx, judged.best, options.name))
         relabeller.label(best.name, newest=True)  # since `query` and `sql` read the newest iteration

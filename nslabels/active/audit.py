@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.active.features import Embedder, cached_features, stable_sample
+from nslabels.active.features import Embedder, cached_features
 from nslabels.active.mistakes import find_mistakes
 from nslabels.active.sheet import Sheet
 from nslabels.errors import counted, require
@@ -16,6 +16,7 @@ from nslabels.progress import Reporter
 from nslabels.store import Store
 from nslabels.store.features import FeatureTable
 from nslabels.store.images import HELD_OUT, Images
+from nslabels.store.lineage import stable_sample
 from nslabels.store.tables import Ids
 
 SCHEMA = pa.schema(

@@ -1,4 +1,4 @@
-"""The features that `pick`, `audit` and the labelling page work on, and the random sample of a pool that they read."""
+"""The features that `pick`, `audit` and the labelling page work on."""
 
 import os
 from typing import TYPE_CHECKING
@@ -31,16 +31,6 @@ def cached_features(store: Store, model: str | None = None) -> FeatureTable | No
         ):
             return table
     return None
-
-
-def stable_sample(ids: Ids, size: int) -> Ids:
-    """Return up to `size` of `ids` at random. As images come and go, the rest of the sample stays the same."""
-    keys = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # the mixing steps of SplitMix64
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    lowest = np.argpartition(keys, size)[:size] if size < len(ids) else np.arange(len(ids))
-    return ids[lowest[np.argsort(keys[lowest])]]
 
 
 class Embedder:

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from nslabels.active import audit
 from nslabels.active.coverage import Mask, Rows
-from nslabels.active.features import Embedder, stable_sample
+from nslabels.active.features import Embedder
 from nslabels.active.sample import Sample
 from nslabels.errors import require
 from nslabels.heads import linear
@@ -23,6 +23,7 @@ from nslabels.sources.retire import matching_images
 from nslabels.store import Store
 from nslabels.store.features import FINAL, FeatureTable
 from nslabels.store.images import GONE, Images
+from nslabels.store.lineage import stable_sample
 from nslabels.store.tables import Ids
 
 UNDECIDED = "selectable AND human_label IS NULL"

@@ -64,10 +64,22 @@ def first_teacher(store: Store, model: Model) -> Model:
     return parents(store, next(filter(None, reversed(teachers)), model))[-1]
 
 
+def stable_sample(ids: Ids, size: int) -> Ids:
+    """Return up to `size` of `ids` at random. As images come and go, the rest of the sample stays the same.
+
+    A head's record names its sample only by this rule, so the rule is part of the store's format.
+    """
+    keys = ids.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # the mixing steps of SplitMix64
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    lowest = np.argpartition(keys, size)[:size] if size < len(ids) else np.arange(len(ids))
+    return ids[lowest[np.argsort(keys[lowest])]]
+
+
 def head_pool(images: Images, size: int) -> Ids:
-    """Return the random sample of the pool that a head on frozen features learns from. It is not stored but redrawn."""
-    ids = images.ids("selectable AND human_label IS NULL")
-    return ids[np.random.default_rng(0).choice(len(ids), min(size, len(ids)), replace=False)]
+    """Return the random sample of the pool that a head on frozen features learns from."""
+    return stable_sample(images.ids("selectable AND human_label IS NULL"), size)
 
 
 def ancestry(store: Store, models: list[Model]) -> list[Model]:

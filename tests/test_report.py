@@ -184,6 +184,7 @@ def test_marks_outlive_the_page_until_they_are_applied_and_can_then_be_withdrawn
     assert page.locator("#marks").is_hidden()
     assert {tiles.nth(n).get_attribute("title") for n in (-1, -2)} == {first, second}
     page.goto(Path(nslabels.report(out="report.html").path).as_uri())
+    assert "19 labelled" in page.locator("header").inner_text()
     data = embedded(page.content())
     places = [
         (group["title"], strip["title"])

@@ -30,7 +30,8 @@ def test_a_released_store_opens_queries_and_trains(format):
     assert as_stored() == expected["rows"]
 
     assert nslabels.train("manifest.lance", steps=2, batch_size=8).recipe["color"] is False
+    # The store of format 3 has a retired image.
     newest = nslabels.infer(teacher="teacher", precision="fp32").iteration
-    assert rows(f"SELECT count(*), max(tv) < 1e-3 FROM drift(1, {newest})") == [(20, True)]
+    assert rows(f"SELECT count(*), max(tv) < 1e-3 FROM drift(1, {newest})") == [(20 if format < 3 else 19, True)]
     assert nslabels.run(teacher="teacher", steps=2, batch_size=8).split == "val"
     assert nslabels.status().format == FORMAT and nslabels.verify().ok

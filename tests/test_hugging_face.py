@@ -163,7 +163,11 @@ def test_val_follows_content_when_rows_shift():
         dataset([0] * (10 - first), first).to_parquet("data.parquet")
         nslabels.add("data.parquet", as_="labeled", val_fraction=0.2)
         held.append(set(rows("SELECT hash FROM images WHERE split = 'val'")))
-    assert len(held[1]) == 2 and not held[0] & set(rows("SELECT hash FROM images WHERE split = 'labeled'"))
+    assert (
+        len(held[0]) == 2
+        and held[0] <= held[1]
+        and not held[0] & set(rows("SELECT hash FROM images WHERE split = 'labeled'"))
+    )
 
 
 def test_datasets_in_memory_that_start_alike_do_not_replace_each_other():

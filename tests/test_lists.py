@@ -342,7 +342,7 @@ def test_metadata_keeps_its_meaning():
 @pytest.mark.parametrize("name", ["list.jsonl", "list.json"])
 def test_deep_json_is_refused(name):
     with pytest.raises(NslabelsError, match="nested too deeply"):
-        add('{"path": "b.png", "n": ' + "[" * 5000 + "]" * 5000 + "}", f"data/{name}")
+        add('{"path": "b.png", "n": ' + "[" * 500_000 + "]" * 500_000 + "}", f"data/{name}")
 
 
 def test_a_multi_label_list_can_still_give_a_pool():

@@ -13,10 +13,10 @@ from helpers import CLASSES, add_tiny, make_folder, picture, rows, save_teacher,
 from nslabels import NslabelsError
 from nslabels.cli import main
 from nslabels.maintenance import jobs
-from nslabels.store import labels, tables
+from nslabels.store import labels, model_files, tables
 from nslabels.trainer import checkpoint
 
-QUICK = {"steps": 3, "batch_size": 8, "device": "cpu"}
+QUICK = {"steps": 3, "batch_size": 8, "device": "cpu", "calibrate": False}
 
 
 def flip_a_bit(path):
@@ -33,7 +33,8 @@ def test_verify_finds_one_flipped_bit_or_a_lost_file_anywhere(taught):
     before = snapshot()
     assert nslabels.verify(images=True).ok and snapshot() == before
     tables = {path.name.split("_")[0]: path for path in Path("nslabels.db").glob("*.lance")}
-    files = [min(table.glob("data/*")) for table in tables.values()] + list(Path("nslabels.db/models").glob("*/*"))
+    files = [min(table.glob("data/*")) for table in tables.values()]
+    files += [Path("nslabels.db/models/teacher", name) for name in model_files.FILES]
     assert len(files) >= 9
     for file in files:
         whole = file.read_bytes()

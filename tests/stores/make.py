@@ -39,6 +39,12 @@ with tempfile.TemporaryDirectory() as folder, chdir(folder):
         nslabels.run(steps=4, relabels=2, batch_size=8, lr=1e-5, control=False)
         nslabels.eval(attack=True)
         QUERIES += ["FROM metrics", "SELECT run, verdict, best FROM runs", "SELECT measure, value FROM robustness"]
+    if FORMAT >= 3:
+        nslabels.retire("pool/blue/00.png")
+        nslabels.undo(nslabels.retire("pool/blue/01.png").batch)
+        nslabels.classes("rename", "green", "lime")
+        nslabels.infer(teacher="teacher")
+        QUERIES += ["SELECT * EXCLUDE (created, path) FROM decisions", "FROM classes"]
     nslabels.query("conf > 0.3", balance=5, **{"align": "equal"} if FORMAT >= 2 else {})
     dataset = nslabels.ManifestDataset()
     targets = [dataset[number][1].tolist() for number in range(len(dataset))]

@@ -99,7 +99,8 @@ def _call(name: str, given: dict[str, Any], *, as_json: bool) -> None:
     from nslabels.cli.progress import ProgressBars
 
     # Where torchrun's ranks share a job, the first speaks for all.
-    shared = issubclass(COMMANDS[name], JobOptions) and "devices" not in given and "TORCHELASTIC_RUN_ID" in os.environ
+    is_job = name == "add" or issubclass(COMMANDS[name], JobOptions)
+    shared = is_job and "devices" not in given and "TORCHELASTIC_RUN_ID" in os.environ
     quiet = shared and os.environ["RANK"] != "0"
     with ProgressBars() as bars:
         options = COMMANDS[name].from_given(given if quiet else given | {"progress": bars})

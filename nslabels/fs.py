@@ -251,14 +251,26 @@ def _system(place: str) -> tuple[Any, str]:
     if not is_remote(place):
         return fs.LocalFileSystem(), place
     path = place.removeprefix(S3)
+    return _client(*server_of(path.partition("/")[0]), os.getpid()), path
+
+
+def server_of(bucket: str) -> tuple[str | None, str]:
+    """Return the address of a bucket's server, unless that is AWS, and its region."""
+    endpoint = _endpoint()
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return _client(path.partition("/")[0], _endpoint(), region, os.getpid()), path
+    return endpoint, region or ("us-east-1" if endpoint else _region_of(bucket))
 
 
 @cache
-def _client(bucket: str, endpoint: str | None, region: str | None, process: int) -> Any:
+def _region_of(bucket: str) -> str:
+    from pyarrow import fs
+
+    return str(fs.resolve_s3_region(bucket))
+
+
+@cache
+def _client(endpoint: str | None, region: str, process: int) -> Any:
     """Return a client for each `process`, since a forked child must not share its parent's connections."""
     from pyarrow import fs
 
-    region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
     return fs.S3FileSystem(region=region, endpoint_override=endpoint, allow_delayed_open=True)

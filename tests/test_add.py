@@ -1,14 +1,22 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 
 import nslabels
 from helpers import encoded, make_folder, picture, rows, snapshot, write
 from nslabels import NslabelsError
-from nslabels.io.decode import decode
+from nslabels.io import decode
 from nslabels.sources import sync
+from nslabels.store import Store
+from nslabels.store.records import Root
 
 
 def names(where="true"):
@@ -197,4 +205,58 @@ def test_a_copy_takes_over_from_a_deleted_folder():
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_thin_image_can_be_shrunk_by_more_than_its_height(format):
-    assert decode(encoded(picture(0, (4000, 3)), format), {}, shrink=8).height >= 1
+    assert decode.decode(encoded(picture(0, (4000, 3)), format), {}, shrink=8).height >= 1
+
+
+def test_worker_processes_give_the_same_store_and_leave_a_script_alone(monkeypatch):
+    make_folder("val", {"red": 2}, seed=1)
+    make_folder("pool", {"red": 5})
+    write("pool/red/bad.png", b"no image")
+    write("pool/red/big.png", Image.open("val/red/00.png").resize((48, 48)))
+    Path("script.py").write_text(
+        "import nslabels\n"
+        "from nslabels import threads\n"
+        "from nslabels.sources import contents\n"
+        "contents.PROCESSES_FROM, contents._FILES_A_TASK, threads.cores = 4, 2, lambda: 2\n"
+        "contents.examine = lambda data, examine=contents.examine: print('here') or examine(data)\n"
+        "nslabels.add('val', as_='val')\n"
+        "nslabels.add('pool')\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("here\n" * 2, "")  # which is val alone, and the script ran once
+    nslabels.add("val", as_="val", store="alone.db")
+    nslabels.add("pool", store="alone.db")
+    for query in ("FROM images ORDER BY id", "FROM failures"):
+        assert rows(query) == rows(query, store="alone.db") != []
+    assert rows("SELECT parse_filename(path) FROM images WHERE excluded = 'near-copy'") == [("big.png",)]
+
+
+@given(
+    size=st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    mode=st.sampled_from(["RGB", "RGB", "L", "CMYK"]),
+    options=st.sampled_from(
+        [{}, {"progressive": True}, {"comment": "hi"}, {"restart_marker_rows": 1}, {"keep_rgb": True}, {"exif": 6}]
+    ),
+    cut=st.none() | st.integers(2, 200),
+)
+def test_a_jpegs_header_reads_as_pillow_reads_it(size, mode, options, cut):
+    if "exif" in options:
+        options = {"exif": Image.Exif()}
+        options["exif"][274] = 6
+    data = encoded(Image.new(mode, size), "JPEG", **options)
+    if cut:
+        assert decode._bare_jpeg(data[:cut] + data[-2:]) is None
+        return
+    quick = decode._bare_jpeg(data)
+    assert (quick is not None) == (mode == "RGB" and not options.keys() & {"keep_rgb", "exif"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decode, "_bare_jpeg", lambda _: None)
+        assert quick in (None, decode.examine(data))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dim_folder_of_deep_images_shares_the_scale_of_the_others(order):
+    for name, brightest in [("train", 4000), ("val", 900), ("other", 60_000)][::order]:
+        nslabels.add(write(f"{name}/1.png", Image.fromarray(np.full((4, 4), brightest, np.uint16))).parent)
+    whites = {Path(root.location).name: root.whites["grey PNG"] for root in Store.open().catalog.all(Root)}
+    assert whites == {"train": 4095, "val": 4095, "other": 65535}

@@ -15,7 +15,7 @@ import torch
 import nslabels
 from helpers import CLASSES, make_folder, rows, save_teacher, snapshot, stop_at
 from nslabels import NslabelsError, Progress
-from nslabels.sources import sync
+from nslabels.sources import contents, sync
 from nslabels.store import labels, model_files, tables
 from nslabels.trainer import checkpoint, train
 from nslabels.vision import backend
@@ -85,6 +85,7 @@ def test_a_stopped_add_keeps_its_work_and_its_ids(monkeypatch):
     make_folder("pool", {"a": 300})
     nslabels.add("pool", store="unbroken.db")
     monkeypatch.setattr(sync, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(contents, "_FILES_A_TASK", 128)
     with pytest.raises(KeyboardInterrupt):
         nslabels.add("pool", progress=stop_at(256, "Adding"))
     again = nslabels.add("pool")

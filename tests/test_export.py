@@ -7,6 +7,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -19,6 +20,7 @@ from helpers import CLASSES, add_tiny, peaked, rows, snapshot, store_iteration, 
 from nslabels import NslabelsError
 from nslabels.exchange import image_export
 from nslabels.io import cells
+from nslabels.relations import views
 
 
 def test_an_iteration_a_manifest_a_relation_and_a_query(taught):
@@ -159,3 +161,12 @@ def test_a_failed_export_leaves_nothing(taught, what, out, options, message):
     with pytest.raises(NslabelsError, match=message):
         nslabels.export(what, out, **options)
     assert snapshot() == before
+
+
+def test_blocks_of_ids_give_the_rows_that_sql_does(taught, monkeypatch):
+    monkeypatch.setattr(views, "_IDS_AT_ONCE", 16)  # of which the first has no row in an iteration
+    nslabels.query("hash(id) % 3 = 0")
+    nslabels.classes("rename", "red", "crimson")
+    for what, relation in ((1, "latest"), ("manifest.lance", "manifest")):
+        exported = pyarrow.parquet.read_table(nslabels.export(what, f"{relation}.parquet").path)
+        assert exported.to_pylist() == nslabels.sql(f"FROM {relation} ORDER BY id").to_pylist()

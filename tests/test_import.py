@@ -10,6 +10,7 @@ import pytest
 import nslabels
 from helpers import add_tiny, make_folder, rows, snapshot, stored_probabilities, write
 from nslabels import NslabelsError
+from nslabels.exchange import import_
 
 PATHS = ["pool/red/00.png", "pool/red/01.png", "pool/blue/00.png"]
 PROBS = [[0.7, 0.2, 0.1], [0.25, 0.5, 0.25], [0.0, 0.0, 1.0]]
@@ -181,3 +182,11 @@ def test_classes_must_be_given_fit_the_labelled_set_and_be_within_the_limit():
     for classes, message in [(None, "--classes FILE"), ("classes.txt", "different classes"), ("many.txt", "limit")]:
         with pytest.raises(NslabelsError, match=message):
             imported(probs_csv(), classes=classes)
+
+
+def test_missing_paths_added_in_several_commits_keep_their_own_rows(monkeypatch):
+    monkeypatch.setattr(import_, "_ADDED_AT_ONCE", 3)
+    names = [f"pool/{number % 3}/{number}.png" for number in range(8)]
+    nslabels.import_({"path": names, "label": list("abababba"), "conf": [0.75] * 8}, add_missing=True)
+    found = rows("SELECT id, path, label, split FROM latest ORDER BY id")
+    assert found == [(n, str(Path(names[n]).resolve()), label, "unlabeled") for n, label in enumerate("abababba")]

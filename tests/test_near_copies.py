@@ -14,7 +14,7 @@ from helpers import CLASSES, encoded, make_folder, picture, rows, snapshot, writ
 from nslabels import NslabelsError
 from nslabels.io.decode import examine
 from nslabels.progress import Reporter
-from nslabels.sources import near_copies
+from nslabels.sources import contents, near_copies
 from nslabels.sources.image_match import Picture, is_same_picture
 from nslabels.store import Store
 from nslabels.store.failures import Failure
@@ -93,13 +93,14 @@ def test_copies_are_kept_out_of_the_pool_and_the_labelled_set_whichever_came_fir
 
 def test_each_image_is_decoded_once_and_nothing_is_done_twice(monkeypatch):
     made, thumbnail = [], near_copies.thumbnail
-    monkeypatch.setattr(near_copies, "thumbnail", lambda file: made.append(file.id) or thumbnail(file))
+    for module in (near_copies, contents):
+        monkeypatch.setattr(module, "thumbnail", lambda data, *rest: made.append(data) or thumbnail(data, *rest))
     nslabels.add(make_folder("pool", {"red": 5}))
     assert not made
     nslabels.add(make_folder("val", {"red": 2}, seed=1), as_="val")
     nslabels.add(make_folder("test", {"red": 2}, seed=2), as_="test")
     nslabels.add(make_folder("more", {"red": 1}, seed=3))
-    assert sorted(made) == list(range(10))
+    assert len(made) == len(set(made)) == 10
     before = snapshot()
     near_copies.find_near_copies(Store.open(), Reporter())
     assert snapshot() == before and nslabels.verify().ok
@@ -144,7 +145,7 @@ def test_imported_images_are_screened_though_they_were_never_read(taught, monkey
     enlarged("val/red/03.png", "more/big.png")
     write("more/other.png", picture(77))
     Path("p.csv").write_text("path,label,conf\nmore/big.png,red,0.9\nmore/other.png,blue,0.9\n")
-    nslabels.import_("p.csv")
+    nslabels.import_("p.csv", add_missing=True)
     images = Images(Store.open())
     ids = images.ids("hash IS NULL")
     before = snapshot()

@@ -5,15 +5,17 @@ import os
 import shutil
 import sys
 import uuid
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import boto3
 import pytest
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
 import nslabels
 from helpers import picture, rows, stop_at, write
-from nslabels import NslabelsError, errors, fs
+from nslabels import NslabelsError, errors, fs, s3
 from nslabels.cli import main
 from nslabels.trainer import checkpoint
 
@@ -89,7 +91,7 @@ def test_the_whole_loop_with_the_store_and_the_images_on_s3(bucket, monkeypatch,
     with pytest.raises(SystemExit, match="0"):
         main()
     said = "".join(capsys.readouterr())
-    assert f"Store {bucket}/our store (format 2)" in said
+    assert f"Store {bucket}/our store (format 3)" in said
     stored = [fs.read(f"{bucket}/our store/{item.name}") for item in fs.items(f"{bucket}/our store")]
     assert not any(word.encode() in data for word in (KEY, SECRET) for data in [*stored, said.encode()])
 
@@ -108,13 +110,35 @@ def test_a_local_store_follows_images_on_s3(bucket, monkeypatch):
     assert nslabels.verify(images=True, store="moved.db").ok
 
     # An outage is not the images' fault.
-    def outage(_):
+    def outage(*_):
         raise OSError("AWS Error SLOW_DOWN")
 
     with monkeypatch.context() as patch, pytest.raises(NslabelsError, match=r"SLOW_DOWN.*again"):
         patch.setattr(fs, "reading", outage)
+        patch.setattr(s3, "read", outage)
         nslabels.infer(teacher="nslabels.db/models/teacher", store="moved.db")
     assert rows("FROM failures", store="moved.db") == []
+
+
+def test_an_image_takes_one_request_and_throttling_is_waited_out(bucket, monkeypatch):
+    requests = Counter()
+    serve = DomainDispatcherApplication.__call__
+
+    def throttling(app, request, respond):
+        if request["PATH_INFO"].endswith(".png"):
+            requests[request["PATH_INFO"]] += 1
+            if request["PATH_INFO"].endswith("/03.png") and requests[request["PATH_INFO"]] <= 5:
+                respond("503 Slow Down", [])
+                return [b"<Error><Code>SlowDown</Code></Error>"]
+        return serve(app, request, respond)
+
+    if os.environ.get("NSLABELS_TEST_S3"):
+        pytest.skip("it watches moto's server")
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", throttling)
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "7")  # so that the listing has several pages
+    assert nslabels.add(f"{bucket}/our data/val", as_="val", store="new.db").added == 30
+    assert Counter(requests.values()) == {1: 27, 6: 3}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import nslabels
 from helpers import add_tiny, peaked, rows, snapshot, store_iteration
 from nslabels import NslabelsError
 from nslabels.cli import main
+from nslabels.relations import sandbox
 from nslabels.relations.definitions import RELATIONS, define_relations
 from nslabels.relations.views import Views
 from nslabels.store import Store
@@ -233,7 +234,7 @@ def test_control_codes_in_names_never_reach_the_terminal(monkeypatch, capsys):
     for words in (
         ["query", f"label <> '{name}x'", "--dry-run"],
         ["query", f"label <> '{name}x'", "--explain"],
-        ["status"],
+        ["classes"],
         ["drift", "1", "2"],
         ["show", "--out", f"{name}.html"],
         ["sql", "FROM latest"],
@@ -242,3 +243,12 @@ def test_control_codes_in_names_never_reach_the_terminal(monkeypatch, capsys):
         text = printed(monkeypatch, capsys, *words)
         assert "[2J" in text and not set(text) & set("\x1b\x9b\r"), words
     assert name in printed(monkeypatch, capsys, "sql", "FROM latest", "--format", "csv")  # which is data
+
+
+def test_a_large_sort_spills_and_a_median_gets_the_memory_that_it_needs(monkeypatch):
+    add_tiny(range(1))
+    monkeypatch.setattr(sandbox, "working_memory", lambda: 24 << 20)
+    numbers = "SELECT hash(range) AS n FROM range(4000000)"  # 32 MB
+    assert nslabels.export(f"{numbers} ORDER BY n", "sorted.parquet").rows == 4_000_000
+    assert rows(f"SELECT median(n) > 0 FROM ({numbers})") == [(True,)]
+    assert rows("SELECT current_setting('memory_limit')") == [("24.0 MiB",)]

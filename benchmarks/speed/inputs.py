@@ -3,21 +3,23 @@
 import io
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet
 from PIL import Image
 
 from benchmarks.common import link
 from nslabels.progress import Reporter
 from nslabels.sources.roots import settle_root
 from nslabels.store import Store, tables
-from nslabels.store.images import SCHEMA, Images
+from nslabels.store.images import Images
 from nslabels.store.labels import LabelWriter, SoftLabels, plan_iteration
-from nslabels.store.revision import conform
+from nslabels.store.revision import Revision, revise
 
 _IN_FOLDER = 1000
 _COPY_EVERY = 1000  # so that a selection has something to leave out
@@ -72,19 +74,20 @@ def link_pool(photos: list[Path], count: int) -> None:
 
 def add_pool(count: int) -> None:
     """Unread images, as `import --add-missing` leaves them, with a column `site`."""
-    store, schema = Store(), SCHEMA.append(pa.field("site", pa.string()))
-    store.create()
+    store = Store()
     os.makedirs("pool", exist_ok=True)
-    root, sites = settle_root(store, os.path.abspath("pool"), True, Reporter()), pa.array(list("ABCDE"))
+    root = settle_root(store, os.path.abspath("pool"), True, Reporter())
+    sites = pa.array(list("ABCDE"))
 
-    def rows(ids: tables.Ids) -> pa.Table:
+    def rows(ids: tables.Ids, _: Images) -> Revision:
         copy = ids % _COPY_EVERY == 1
-        columns = {"id": ids, "root": pa.repeat(root.number, len(ids)), "path": paths(ids), "selectable": ~copy}
-        columns |= {"split": pa.repeat("unlabeled", len(ids)), "site": sites.take(ids // 777 % len(sites))}
-        return conform(pa.table(columns | {"excluded": pc.if_else(copy, "copy", None)}), schema)
+        columns = {"id": ids, "root": pa.repeat(pa.scalar(root.number, pa.int32()), len(ids)), "path": paths(ids)}
+        columns |= dict.fromkeys(["split", "_source_split"], pa.repeat("unlabeled", len(ids)))
+        columns |= {"selectable": ~copy, "excluded": pc.if_else(copy, "copy", None)}
+        return Revision(rows=pa.table(columns | {"site": sites.take(ids // 777 % len(sites))}), derived=True)
 
-    uri = store.uri("images")
-    tables.commit(uri, [part for ids in blocks(count) for part in tables.write(uri, rows(ids))], schema, None)
+    for ids in blocks(count):
+        revise(store, partial(rows, ids))
 
 
 def selectable(ids: tables.Ids) -> np.ndarray:
@@ -98,6 +101,17 @@ def predictions(ids: tables.Ids, classes: int, seed: int, tied: bool = False) ->
     label_ids = (usual.astype(np.int32) + (rng.random(len(ids), np.float32) < 0.1) * np.int32(seed)) % classes
     conf = np.sqrt(rng.random(len(ids), np.float32))
     return label_ids, np.where(rng.random(len(ids), np.float32) < 0.99, np.float32(1), conf) if tied else conf
+
+
+def write_predictions(file: str, count: int, classes: int) -> None:
+    """A Parquet file for `import`, with `path`, `label` and `conf`."""
+    names = pa.array(class_names(classes))
+    schema = pa.schema({"path": pa.string(), "label": pa.string(), "conf": pa.float32()})
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for ids in blocks(count):
+            label_ids, conf = predictions(ids, classes, 1)
+            whole = pc.binary_join_element_wise("pool", paths(ids), "/")
+            writer.write_table(pa.table([whole, names.take(label_ids), conf], schema=schema))
 
 
 def add_iteration(classes: int, seed: int, top_k: int = 1, tied: bool = False) -> None:

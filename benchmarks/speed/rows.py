@@ -1,6 +1,8 @@
-"""`query`, `drift` and the start of `train`, on stores of the paper's size."""
+"""`query`, `drift`, `correct`, `import`, `export` and the start of `train`, on stores of the paper's size."""
 
+import time
 from pathlib import Path
+from statistics import median
 
 import lance
 import numpy as np
@@ -10,6 +12,7 @@ import pyarrow.parquet
 import nslabels
 from benchmarks.common import empty_folder, print_table
 from benchmarks.speed import inputs, timing
+from nslabels import fs
 
 _CLASSES, _BALANCE = 1000, 130_000
 _FLIPS = "SELECT label_a, label_b, count(*) FROM drift(1, 2) WHERE flipped GROUP BY ALL"
@@ -71,6 +74,41 @@ def drift(_: list[Path], scale: float) -> None:
         show("drift 1 2", timing.command("drift", 1, 2))
         show("drift", timing.command("drift"))
         show(_FLIPS, timing.command("sql", _FLIPS))
+
+
+def correct(photos: list[Path], scale: float) -> None:
+    count = round(10_000_000 * scale)
+    with empty_folder():
+        inputs.link_pool(photos, 1)
+        inputs.add_pool(count)
+        inputs.add_iteration(_CLASSES, 1)
+        runs = []
+        for number in range(2, 8):
+            row = {"path": [f"pool/0/{number:07}.jpg"], "label": [f"class {number}"]}
+            before = np.array([time.perf_counter(), time.process_time(), _store_bytes()])
+            nslabels.correct(row)
+            runs.append(np.array([time.perf_counter(), time.process_time(), _store_bytes()]) - before)
+        seconds, cpu, added = map(median, zip(*runs[1:], strict=True))  # the first imports the command
+        print(f"\nOne correction in a store of {count:,} rows, from Python, the median of 5")
+        print(f"{seconds:.2f} s, {cpu:.2f} s of CPU time, {added / 1000:.0f} KB added", flush=True)
+
+
+def _store_bytes() -> int:
+    return sum(item.size for item in fs.items(fs.resolve("nslabels.db")))
+
+
+def exchange(_: list[Path], scale: float) -> None:
+    count = round(100_000_000 * scale)
+    with empty_folder():
+        inputs.write_predictions("p.parquet", count, _CLASSES)
+        print(f"\n{count:,} rows in and out")
+        for words in (
+            ["import", "p.parquet", "--add-missing"],
+            ["import", "p.parquet"],
+            ["export", 2, "iteration.parquet"],
+            ["export", "SELECT path, label FROM latest", "select.parquet"],
+        ):
+            show(" ".join(map(str, words)), timing.command(*words))
 
 
 def largest(photos: list[Path], scale: float) -> None:

@@ -8,11 +8,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
-
 import nslabels
 from benchmarks.common import add_digits, empty_folder, print_table
 from benchmarks.speed import inputs, timing
@@ -46,11 +41,7 @@ def _rows(photos: list[Path], count: int) -> Iterator[Call]:
 
 
 def _imports(_: list[Path], count: int) -> Iterator[Call]:
-    ids = np.arange(count)
-    label_ids, conf = inputs.predictions(ids, 1000, 1)
-    paths = pc.binary_join_element_wise("pool", inputs.paths(ids), "/")
-    labels = pa.array(inputs.class_names(1000)).take(label_ids)
-    pyarrow.parquet.write_table(pa.table({"path": paths, "label": labels, "conf": conf}), "p.parquet")
+    inputs.write_predictions("p.parquet", count, 1000)
     yield "import_", ["p.parquet"], {"add_missing": True}
     yield "import_", ["p.parquet"], {}
 

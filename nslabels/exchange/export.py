@@ -13,12 +13,13 @@ from nslabels.exchange.output import staged, write_table
 from nslabels.exchange.round_trip import Recorder
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.exchange import ExportOptions, Format
+from nslabels.options.selection import SqlOptions
 from nslabels.progress import Reporter
 from nslabels.relations.definitions import RELATIONS
-from nslabels.relations.sql import statement
-from nslabels.selection.leaks import usable_rows
+from nslabels.relations.sql import stream, whole
+from nslabels.selection.leaks import require_usable
 from nslabels.store import Store, location_of, manifests
-from nslabels.store.records import Model
+from nslabels.store.records import Iteration, Manifest, Model
 from nslabels.thresholds import Threshold
 
 _BATCH_ROWS = 100_000
@@ -92,27 +93,24 @@ def _write(options: ExportOptions, what: str, path: Path, draft: Path, reporter:
 
         return write_dataset(store, manifests.identify(store, what), draft, reporter)
 
-    query = _query(store, what, manifest, reporter)
+    source: Iteration | Manifest | None = None
+    query = f"FROM {what}" if what.lower() in RELATIONS else what
+    if manifest:
+        source = manifests.identify(store, manifest)
+        require_usable(store, source, reporter)
+        query = "FROM manifest"
+    elif what.isdecimal():
+        source = store.iteration(int(what))
+        query = f"FROM labels WHERE iteration = {source.number}"
     if chosen in ("folders", "webdataset"):
         selected = image_export.selected(store, query, manifest, reporter, own_labels=query == what)
         if chosen == "folders":
             return image_export.write_folders(store, selected, draft, reporter, copy=options.copy)
-        record = manifests.identify(store, manifest) if manifest else None
+        record = source if isinstance(source, Manifest) else None
         return image_export.write_shards(store, selected, draft, reporter, record)
 
-    with statement(store, query, manifest) as relation:
-        result = relation.to_arrow_reader(_BATCH_ROWS)
+    with whole(store, source) if source else stream(SqlOptions(query, store=store.path), _BATCH_ROWS) as result:
         recorder = Recorder(result.schema.names)
         rows = write_table(pa.RecordBatchReader.from_batches(result.schema, recorder.watch(result)), draft, chosen)
     recorder.save(store, path)
     return rows
-
-
-def _query(store: Store, what: str, manifest: str | None, reporter: Reporter) -> str:
-    """Return the SQL for `what`. A manifest that would leak held-out images is refused."""
-    if manifest:
-        usable_rows(store, manifests.identify(store, manifest), ["id"], reporter)
-        return "FROM manifest ORDER BY id"
-    if what.isdecimal():
-        return f"FROM labels WHERE iteration = {store.iteration(int(what)).number} ORDER BY id"
-    return f"FROM {what}" if what.lower() in RELATIONS else what

@@ -21,12 +21,13 @@ from nslabels.progress import Reporter
 from nslabels.sources.lazy import add_unread
 from nslabels.store import Store, tables
 from nslabels.store.class_changes import ClassChanges
-from nslabels.store.connection import Connection, connect
+from nslabels.store.connection import Connection, connect, working_memory
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.labels import LabelWriter, SoftLabels, class_index_map, plan_iteration, rest_share
 
 # Beside one of these, `label` is the truth.
 _PREDICTED = ("prediction", "predicted_label", "predicted_class", "predicted", "pred_label", "pred")
+_ADDED_AT_ONCE = 1 << 19  # rows in a commit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ def import_(options: ImportOptions) -> Imported:
     )
     top_k = min(top_k, len(names))
 
-    with connect() as db:
+    with connect(memory_limit=working_memory()) as db:
         matcher = Matcher(db, images, reader, options.root)
         count = 0
         for rows in reader.batches([reader.key, *columns], len(names) if len(columns) == 1 else 4):
@@ -83,9 +84,7 @@ def import_(options: ImportOptions) -> Imported:
         _check(db, matcher, unknown, options.add_missing)
         db.execute(f"CREATE TABLE known AS SELECT id, line FROM matched WHERE {TO_LABEL}")
         if unknown:
-            db.execute("CREATE TABLE missing AS SELECT line, path FROM matched WHERE id IS NULL ORDER BY line")
-            first_id = add_unread(store, db.sql("SELECT path FROM missing").to_arrow_table()["path"], reporter)
-            db.execute(f"INSERT INTO known SELECT {first_id} + rowid, line FROM missing; DROP TABLE missing")
+            _add_missing(db, store, reporter)
         planned = plan_iteration(Images(store), names, teacher=options.teacher or reader.path.name, top_k=top_k)
         writer = LabelWriter(store, planned, names)
         _write(db, writer, top_k)
@@ -160,6 +159,15 @@ def _check(db: Connection, matcher: Matcher, unknown: int, add_missing: bool) ->
                 WHERE id IS NULL AND regexp_matches(written, '^(\w+://|[A-Za-z]:[\\/])') AND written NOT LIKE 's3:%'""",
             "Give paths that can be opened here.",
         )
+
+
+def _add_missing(db: Connection, store: Store, reporter: Reporter) -> None:
+    """Add the unknown paths to the pool in the file's order, and to `known`."""
+    db.execute("CREATE TABLE missing AS SELECT line, path FROM matched WHERE id IS NULL ORDER BY line")
+    folder = paths.common_folder(pa.array(db.sql("SELECT min(path), max(path) FROM missing").fetchall()[0]))
+    batches = db.sql("SELECT path FROM missing").to_arrow_reader(_ADDED_AT_ONCE)
+    first_id = add_unread(store, folder, (batch["path"] for batch in batches), reporter)
+    db.execute(f"INSERT INTO known SELECT {first_id} + rowid, line FROM missing; DROP TABLE missing")
 
 
 def _write(db: Connection, writer: LabelWriter, top_k: int) -> None:

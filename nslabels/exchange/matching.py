@@ -58,7 +58,8 @@ class Matcher:
         """Define `matched` (`given` with each image's `id` and `split`), and return how many rows have no image."""
         # A dataset's rows are not files, so their paths match as they are written.
         self._db.execute("""
-            UPDATE given SET path = written WHERE contains(written, '#') AND written IN (SELECT path FROM every_image);
+            UPDATE given SET path = written
+            WHERE contains(written, '#') AND written IN (SELECT path FROM every_image WHERE contains(path, '#'));
             CREATE OR REPLACE VIEW matched AS
             SELECT g.*, i.id, i.split FROM given g LEFT JOIN images i ON g.path = i.path""")
         unknown = self._count_unknown()

@@ -1,6 +1,7 @@
 """The decoding policy: what picture a file's bytes stand for. It needs no torch."""
 
 import io
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from nslabels.limits import MAX_PIXELS, BadImage, check_pixels
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _END_OF_JPEG = b"\xff\xd9"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_FRAMES = (b"\xff\xc0", b"\xff\xc2")  # baseline and progressive
+_JPEG_TABLES = (b"\xff\xc4", b"\xff\xdb", b"\xff\xdd", b"\xff\xe0", b"\xff\xfe")  # with JFIF's header, and comments
 
 # Pillow's own guard would warn of a 100-megapixel photo.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -40,6 +44,8 @@ def content_hash(data: bytes) -> str:
 
 def examine(data: bytes, *, load: bool = True) -> Facts:
     """Check that `data` is a whole image, or raise `BadImage`. Without `load`, only its header is checked."""
+    if facts := _bare_jpeg(data):
+        return facts
     with _opened(data) as image:
         if isinstance(image, HighBitDepthImage):
             return Facts(*_upright(image.samples.shape[1::-1], image.orientation), depth=(image.kind, image.white))
@@ -51,6 +57,28 @@ def examine(data: bytes, *, load: bool = True) -> Facts:
             return Facts(*image.size)
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         return Facts(*_upright(image.size, orientation), whole_jpeg and orientation == 1 and _is_ycbcr(image))
+
+
+def _bare_jpeg(data: bytes) -> Facts | None:
+    """Return the facts of a whole colour JPEG that has no metadata, and None for any other file.
+
+    Pillow takes ten times as long over such a header, which would be most of the cost of adding small files.
+    """
+    if not (data.startswith(b"\xff\xd8") and data.endswith(_END_OF_JPEG)):
+        return None
+    frame = b""
+    start = 2
+    while (marker := data[start : start + 2]) != _JPEG_SCAN:
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        if marker in _JPEG_FRAMES:
+            frame = data[start + 4 : end]
+        elif marker not in _JPEG_TABLES:
+            return None
+        start = end
+    if len(frame) != 15 or frame[0] != 8 or frame[5] != 3 or frame[6::3] != b"\1\2\3":  # 8 bits of Y, Cb and Cr
+        return None
+    height, width = struct.unpack_from(">HH", frame, 1)
+    return Facts(width, height, plain=True) if 0 < width * height <= MAX_PIXELS else None
 
 
 def decode(data: bytes, whites: Mapping[str, float], shrink: int = 1) -> Image.Image:

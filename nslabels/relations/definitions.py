@@ -14,7 +14,7 @@ from nslabels.relations import catalog
 from nslabels.relations.drift import define_drift
 from nslabels.relations.views import SEEN_WHEN_SELECTING, Views
 from nslabels.store import Store, decisions, failures, manifests, predictions
-from nslabels.store.connection import Relation, define, literal, register
+from nslabels.store.connection import Relation, define, literal
 from nslabels.store.images import Images
 from nslabels.store.records import Manifest
 
@@ -31,7 +31,7 @@ _TABLES: dict[str, Callable[[Store], pa.Table]] = {
     "decisions": lambda store: decisions.relation(Images(store)),
     "failures": lambda store: failures.read(store).select(["path", "reason"]),
 }
-RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", *_TABLES)
+RELATIONS = ("images", "labels", "latest", "drift", "manifest", "corrections", "label_issues", *_TABLES)
 
 
 def define_relations(views: Views, text: str, manifest: Location | None = None) -> None:
@@ -50,11 +50,21 @@ def define_relations(views: Views, text: str, manifest: Location | None = None) 
         define_drift(views)
     if "manifest" in words:
         views.create("manifest", _manifest_rows(views, manifest))
+    if "label_issues" in words:
+        views.db.register("label_issues", _label_issues(views, is_read="label_issues" in text.lower()))
     for name in words & _TABLES.keys():
         table = _TABLES[name](store)
         if views.selecting and {"split", "true_label"} <= set(table.column_names):
             table = table.filter(pc.field("split").isin(SEEN_WHEN_SELECTING))
         views.db.register(name, table)
+
+
+def _label_issues(views: Views, *, is_read: bool) -> pa.Table:
+    """Return the audit. It takes seconds, so a mere list of the relations gets only its columns."""
+    from nslabels.active import audit
+
+    table = audit.label_issues(views.images) if is_read else audit.SCHEMA.empty_table()
+    return table.filter(pc.field("split") != "test") if views.selecting else table
 
 
 def _manifest_rows(views: Views, location: Location | None) -> str:
@@ -74,7 +84,7 @@ def _manifest_rows(views: Views, location: Location | None) -> str:
 
 def define_manifest(views: Views, manifest: Manifest) -> Relation:
     """Define a manifest's stored rows, with its classes by today's names."""
-    rows = register(views.db, "_stored_manifest", manifests.open_manifest(views.store, manifest))
+    rows = views.register_by_id("_stored_manifest", manifests.open_manifest(views.store, manifest))
     aliases = views.store.class_changes.aliases
     if not aliases:
         return rows

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import duckdb
 import pyarrow as pa
@@ -17,7 +17,7 @@ import pyarrow as pa
 from nslabels.errors import NslabelsError, first_line, require
 from nslabels.relations.definitions import RELATIONS
 from nslabels.signals import abort_if_own_process
-from nslabels.store.connection import Connection, connect
+from nslabels.store.connection import Connection, connect, working_memory
 from nslabels.store.images import Images
 from nslabels.threads import cores
 
@@ -31,6 +31,7 @@ _BYTES_A_ROW = 400
 _BYTES_A_PROBABILITY = 16
 # DuckDB does not count the values that it is building, so the process may grow by this many times its cap.
 _OVERSHOOT = 2
+_SPILL_RATIO = 4  # of the cap on disk to that on memory
 _TICK_SECONDS = 0.05
 _STOP_SECONDS = 2  # that an interrupted statement has to stop
 
@@ -68,10 +69,19 @@ def limits_for(images: Images) -> Limits:
 
 
 @contextmanager
-def sandbox(images: Images, subject: str) -> Iterator[Connection]:
-    """Yield a connection for a user's SQL. `subject`, such as "The predicate", begins its error messages."""
+def sandbox(images: Images, subject: str, *, streaming: bool = False) -> Iterator[Connection]:
+    """Yield a connection for a user's SQL. `subject`, such as "The predicate", begins its error messages.
+
+    When `streaming`, joins and sorts spill to disk early, unless the environment says how much memory to use.
+    """
     limits = limits_for(images)
-    with connect(limits.memory) as db, _Watchdog(db, limits, subject) as watchdog:
+    held = limits
+    if streaming and not os.environ.get(_MEMORY_VARIABLE):
+        held = replace(limits, memory=min(limits.memory, working_memory()))
+    with (
+        connect(memory_limit=held.memory, max_temp_directory_size=_SPILL_RATIO * limits.memory) as db,
+        _Watchdog(db, limits, subject) as watchdog,
+    ):
         try:
             yield db
         except (duckdb.Error, pa.ArrowException, OSError, MemoryError, OverflowError, RecursionError) as error:
@@ -81,7 +91,7 @@ def sandbox(images: Images, subject: str) -> Iterator[Connection]:
             if isinstance(error, OSError) and not re.match(r"[\w ]+ Error: ", str(error)):
                 raise
             if isinstance(error, MemoryError) or "Out of Memory" in first_line(error):
-                raise NslabelsError(f"{subject} {limits.too_large}") from None
+                raise NslabelsError(f"{subject} {held.too_large}") from None
             raise NslabelsError(f"{subject} failed. {_explanation(error)}") from None
 
 

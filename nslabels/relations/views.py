@@ -1,12 +1,15 @@
 """The relations over images and labels."""
 
 import re
+from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from nslabels.errors import require
+from nslabels.store import tables
 from nslabels.store.connection import Connection, Relation, define, identifier, literal, register
-from nslabels.store.images import GONE, SCHEMA, Images, prefixes
+from nslabels.store.images import GONE, HIDDEN, SCHEMA, Images, prefixes
 from nslabels.store.labels import SCHEMA as LABELS
 from nslabels.store.labels import open_labels
 from nslabels.store.records import Iteration
@@ -17,6 +20,7 @@ SEEN_WHEN_SELECTING = ("labeled", "val")  # the splits whose true labels may ste
 
 # With one of these words, a statement can read columns that it does not name.
 _WHOLE_ROWS = {"columns", "describe", "information_schema", "natural", "pivot", "show", "summarize", "table", "unpivot"}
+_IDS_AT_ONCE = 1 << 18
 _NOT_JOINED = "To read whole rows of this relation, select * from it in a subquery."
 
 
@@ -35,13 +39,17 @@ class Views:
         self.defined: set[str] = set()  # the words that `define_relations` has dealt with
         self._class_lists: dict[str, str] = {}
         self._scanned: set[int] = set()
+        self._by_id: dict[str, tables.Table] = {}
 
         metadata = images.schema.names[len(SCHEMA) :]
         self._metadata = [identifier(name) for name in metadata]
         self._reads_images = may_read(text, ["path", "split", "true_label", *metadata])
         roots = define(db, "roots", prefixes(self.store))
         truth = f"if(split IN {SEEN_WHEN_SELECTING}, true_label, NULL)" if selecting else "true_label"
-        stored = register(db, "_stored_images", SCHEMA.empty_table() if images.stored is None else images.stored)
+        if images.stored is None:
+            stored = register(db, "_stored_images", SCHEMA.empty_table())
+        else:
+            stored = self.register_by_id("_stored_images", images.stored)
         columns = ["id", f"{roots}[root] || path AS path", "split", f"{truth} AS true_label", "hash"]
         columns += ["width", "height", "excluded", "near_copy_of", *self._metadata]
         self._all_images = self.create("_images", f"SELECT {', '.join(columns)} FROM {stored}")
@@ -56,6 +64,25 @@ class Views:
         self.db.execute(f"CREATE VIEW {name} AS {select}")
         return Relation(name)
 
+    def register_by_id(self, name: str, table: tables.Table) -> Relation:
+        """Make a table that has at most one row for each image readable in SQL."""
+        self._by_id[name] = table
+        return register(self.db, name, table)
+
+    def in_id_order(self, query: str) -> Iterator[pa.RecordBatch]:
+        """Yield a query's rows, of which each comes from one image's. After this the relations are of no more use.
+
+        It runs once for each block of ids, on just their rows, so that its joins and its sort stay small.
+        """
+        lookups = {name: tables.ById(table) for name, table in self._by_id.items()}
+        for start in range(0, self.images.count, _IDS_AT_ONCE):
+            ids = np.arange(start, start + _IDS_AT_ONCE)
+            for name, lookup in lookups.items():
+                positions = lookup.positions(ids)
+                columns = [column for column in lookup.table.schema.names if column not in HIDDEN.names]
+                register(self.db, name, tables.take(lookup.table, positions[positions >= 0], columns))
+            yield from self.db.sql(f"FROM ({query}) ORDER BY id").to_arrow_reader(_IDS_AT_ONCE // 2)
+
     def class_list(self, key: str) -> str:
         """Return the SQL expression for a stored class list. Classes that have been merged share their new name."""
         if key not in self._class_lists:
@@ -68,7 +95,7 @@ class Views:
         """Return the view of an iteration's own columns, with class names."""
         name = Relation(f"_labels_{iteration.number}")
         if iteration.number not in self._scanned:
-            stored = register(self.db, f"_stored{name}", open_labels(self.store, iteration))
+            stored = self.register_by_id(f"_stored{name}", open_labels(self.store, iteration))
             self.create(name, _with_class_names(stored, iteration.number, *self._class_lists_of(iteration)))
             self._scanned.add(iteration.number)
         return name

@@ -3,7 +3,7 @@
 Neither writes, so both work on a read-only store. Images that were registered unread are hashed in memory.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from nslabels.errors import require
 from nslabels.io.decode import content_hash
 from nslabels.progress import Reporter
 from nslabels.sources import near_copies
-from nslabels.store import Store, lineage, manifests
+from nslabels.store import Store, lineage, manifests, tables
 from nslabels.store.connection import connect, register
 from nslabels.store.groups import group_key
 from nslabels.store.images import GONE, UNREAD, Images
@@ -37,9 +37,14 @@ def has_many_unread(images: Images) -> bool:
 
 def usable_rows(store: Store, manifest: Manifest, columns: list[str], reporter: Reporter) -> pa.Table:
     """Return a manifest's rows, for use outside the trainer. A manifest that would leak is refused."""
-    rows = manifests.open_manifest(store, manifest).to_table(columns=columns)
-    _refuse_stale(Images(store), manifest, rows["id"].to_numpy(), reporter, read_unread=True)
-    return rows
+    require_usable(store, manifest, reporter)
+    return manifests.open_manifest(store, manifest).to_table(columns=columns)
+
+
+def require_usable(store: Store, manifest: Manifest, reporter: Reporter) -> None:
+    """Refuse a manifest that would leak outside the trainer, where no image is screened as it is read."""
+    ids = tables.ids(manifests.open_manifest(store, manifest))
+    _refuse_stale(Images(store), manifest, ids, reporter, read_unread=True)
 
 
 def require_trainable(store: Store, manifest: Manifest, ids: Ids, reporter: Reporter) -> None:
@@ -63,8 +68,8 @@ def _refuse_stale(images: Images, manifest: Manifest, ids: Ids, reporter: Report
         corrected = _human_labels(images) ^ _human_labels(Images(images.store, manifest.images_version))
         refuse((image for image, _ in corrected), "corrected")
         refuse(images.ids("NOT selectable AND (excluded IS NULL OR excluded <> 'copy')"), excluded)
-    hashes = _hash_unread(images, ids, reporter) if read_unread else {}
-    copies = [image for image, content in hashes.items() if content in images.barred_hashes]
+    has_unread = read_unread and images.has(UNREAD)
+    copies = list(_unread_copies(images, ids, images.barred_hashes, reporter)) if has_unread else []
     copies += near_copies.unrecorded(images, ids, reporter, unread=read_unread)
     if copies:
         refuse(copies, excluded, "Run `nslabels add` on their folder first. " if has_many_unread(images) else "")
@@ -103,7 +108,7 @@ def held_out_trained_on(images: Images, models: list[Model], ids: Ids, reporter:
     for version in learnt.versions:
         protected &= np.isin(ids, Images(images.store, version).ids("split IN ('val', 'test')"))
     if not protected.all():
-        unread = _hash_unread(images, np.flatnonzero(learnt.selected), reporter)
+        unread = _unread_copies(images, np.flatnonzero(learnt.selected), set(hashes.to_pylist()), reporter)
         copied = _has_content(hashes, selected["hash"]) | _has_content(hashes, pa.array(unread.values(), pa.string()))
         seen |= copied & ~protected
     return seen
@@ -113,7 +118,7 @@ def contents_trained_on(images: Images, models: list[Model], hashes: pa.Array, r
     """Return which of these contents, of files outside the store, `models` or their ancestors trained on."""
     learnt = lineage.learnt_from(images, models)
     trained = learnt.labeled | learnt.selected
-    unread = _hash_unread(images, np.flatnonzero(trained), reporter)
+    unread = _unread_copies(images, np.flatnonzero(trained), set(hashes.to_pylist()), reporter)
     seen = _has_content(hashes, pa.array(unread.values(), pa.string()))
     for batch in images.table.to_batches(columns=["id", "hash"]):
         seen |= _has_content(hashes, batch["hash"].filter(trained[batch["id"].to_numpy()]))
@@ -133,8 +138,10 @@ def _same_group(rows: pa.Table, trained: pa.Table, column: str) -> Ids:
         return np.asarray(found.fetchnumpy()["id"], np.int64)
 
 
-def _hash_unread(images: Images, among: Ids, reporter: Reporter) -> dict[int, str]:
-    """Return the content hash, by id, of each unread image `among` these ascending ids whose file can be read."""
+def _unread_copies(images: Images, among: Ids, contents: Collection[str], reporter: Reporter) -> dict[int, str]:
+    """Return the content hash, by id, of each unread image `among` these ascending ids that has one of `contents`."""
+    if not contents:
+        return {}
     unread = images.ids(f"{UNREAD} AND split <> '{GONE}'")
     unread = unread[_is_in(unread, among)]
     if not len(unread):
@@ -143,7 +150,8 @@ def _hash_unread(images: Images, among: Ids, reporter: Reporter) -> dict[int, st
 
     def hashed(start: int) -> dict[int, str]:
         files = reader.read(unread[start : start + _FILES_AT_ONCE])
-        return {file.id: content_hash(file.data) for file in files if isinstance(file, File)}
+        found = ((file.id, content_hash(file.data)) for file in files if isinstance(file, File))
+        return {image: content for image, content in found if content in contents}
 
     hashes: dict[int, str] = {}
     starts = range(0, len(unread), _FILES_AT_ONCE)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from nslabels.options.base import Location
 from nslabels.options.images import AddOptions, Split
 from nslabels.progress import Callback, Notice, Progress, Reporter
 from nslabels.sources import register as registering
+from nslabels.sources.contents import Inspector
 from nslabels.sources.detect import open_sources
 from nslabels.sources.entries import ReadOptions, Source
 from nslabels.sources.found_classes import ClassTally, StoreClasses
+from nslabels.sources.ranks import on_every_rank
 from nslabels.sources.register import register
 from nslabels.store import Store
 from nslabels.store.images import WITH_LABELS
@@ -36,15 +39,15 @@ class Added(registering.Added, NotebookDisplay):
 
 def add(options: AddOptions) -> Added:
     """Register images. Only what is new is added."""
-    return _add(options, by_split=options.as_ in (None, "labeled"))
+    return on_every_rank(partial(_add, options, by_split=options.as_ in (None, "labeled")))
 
 
 def add_to_pool(source: Any, store: Location | None, progress: Callback | None) -> Added:
     """Register a source's new images as pool images, even if it is a dataset's root. Known ones stay as they are."""
-    return _add(AddOptions(source, store=store, progress=progress), by_split=False)
+    return _add(AddOptions(source, store=store, progress=progress), None, by_split=False)
 
 
-def _add(options: AddOptions, *, by_split: bool) -> Added:
+def _add(options: AddOptions, inspector: Inspector | None, *, by_split: bool) -> Added:
     store = Store(options.store)
     stored = StoreClasses(store)
     reading = _read_options(options, stored, by_split)
@@ -64,7 +67,7 @@ def _add(options: AddOptions, *, by_split: bool) -> Added:
         if options.dry_run:
             _look_through(source, Reporter(report_once))
         else:
-            results.append(_register(store, source, split, options, Reporter(report_once)))
+            results.append(_register(store, source, split, options, Reporter(report_once), inspector))
     for text in tally.remarks(store, reading.classes, written=not options.dry_run):
         reporter.note(text)
 
@@ -122,13 +125,18 @@ def _check(store: Store, options: AddOptions, sources: list[Source], stored: Sto
 
 
 def _register(
-    store: Store, source: Source, split: Split | None, options: AddOptions, reporter: Reporter
+    store: Store,
+    source: Source,
+    split: Split | None,
+    options: AddOptions,
+    reporter: Reporter,
+    inspector: Inspector | None,
 ) -> registering.Added:
     val_fraction = options.val_fraction if split == "labeled" else None
     group = options.group if val_fraction or split in ("val", "test") else None
     # Only --as moves a known image, and a dataset's unlabelled split is not what it was given for.
     move_known = options.as_ is not None and source.split != "unlabeled"
-    return register(store, source, split, reporter, val_fraction, group, move_known=move_known)
+    return register(store, source, split, reporter, val_fraction, group, move_known=move_known, inspector=inspector)
 
 
 def _look_through(source: Source, reporter: Reporter) -> None:

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nslabels import fs
 from nslabels.io.decode import examine
+from nslabels.io.image_files import read_file
 from nslabels.limits import BadImage
 from nslabels.sources.entries import Entry, Source
 from nslabels.store.failures import Failure
-from nslabels.store.reader import File, Whites, read_file
+from nslabels.store.reader import File, Whites
 from nslabels.store.tables import Ids
 
 

@@ -37,7 +37,7 @@ class FolderTree(Tree):
 
 
 class RemoteTree(Tree):
-    """A folder on S3."""
+    """A folder on S3. It is listed again for each pass, since a listing may be too large to hold."""
 
     def __init__(self, folder: str) -> None:
         super().__init__(folder, folder, loose=True)
@@ -47,20 +47,24 @@ class RemoteTree(Tree):
             f"{folder} is a file. From S3, add a folder of images; or download a list, whose paths may start with "
             "s3://.",
         )
-        self._stamps = {name: (size, mtime) for name, size, mtime in fs.items(folder)}
-        for name in self._stamps:
+        for name in self.names():
             self.count(name)
 
     def names(self) -> Iterator[str]:
-        return iter(self._stamps)
+        return (item.name for item in self._items())
 
     def file(self, name: str) -> InputFile:
         return InputFile(Path(name), fs.read(f"{self.location}/{name}"))
 
     def entries(self, folders: set[str], wanted: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
-        for name, stamp in self._stamps.items():
+        for name, size, mtime in self._items():
             if wanted(name) and layout.is_image(name):
-                yield name, Entry(name, None, stamp=stamp)
+                yield name, Entry(name, None, stamp=(size, mtime))
+
+    def _items(self) -> Iterator[fs.Item]:
+        from nslabels import s3  # slow to import
+
+        return s3.walk(self.location)
 
 
 def walk(folder: Path, skip: Path, base: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -5,16 +5,22 @@ size and tone have been matched: of a copy only rounding and JPEG noise, and of 
 """
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin
 
 from nslabels.io.decode import decode
-from nslabels.store.reader import File
+from nslabels.limits import BadImage
+
+if TYPE_CHECKING:
+    from nslabels.store.reader import File
 
 Pixels = NDArray[np.float32]
+Box = tuple[float, float, float, float]
 
 THUMBNAIL_SIDE = 16
 _DECODED_FOR_THUMBNAIL = 32  # px of the shorter side, at least
@@ -32,9 +38,15 @@ _MAX_PEAK = 8  # times that allowance, at any one spot: more is a small object o
 _MAX_COLOUR_SHIFT = 8.0  # levels, in any sixteenth of the picture
 
 
-def thumbnail(file: File) -> NDArray[np.uint8]:
-    """Return a flat, square, grey thumbnail, stretched from 0 to 255 unless it is faint. Raises `BadImage`."""
-    image, box = _decoded(file, _DECODED_FOR_THUMBNAIL)
+def thumbnail(data: bytes, size: tuple[int, int], whites: Mapping[str, float]) -> NDArray[np.uint8]:
+    """Return a flat, square, grey thumbnail, stretched from 0 to 255 unless it is faint.
+
+    A file that can't be decoded, and so can't be trained on, gets a blank one, which matches nothing.
+    """
+    try:
+        image, box = _decoded(data, size, whites, _DECODED_FOR_THUMBNAIL)
+    except BadImage:
+        return np.zeros(THUMBNAIL_SIDE**2, np.uint8)
     grey = np.asarray(image.convert("F").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, box)).ravel()
     grey = grey - grey.min()
     return np.asarray(grey * (255 / max(grey.max(), _FAINT)) + 0.5, np.uint8)
@@ -56,14 +68,14 @@ def standardised(thumbnails: NDArray[np.uint8]) -> Pixels:
 class Picture:
     """A file, decoded at no more than the size that a comparison needs."""
 
-    file: File
+    file: "File"
     image: Image.Image
-    box: tuple[float, float, float, float]
+    box: Box
 
     @classmethod
-    def of(cls, file: File) -> "Picture":
+    def of(cls, file: "File") -> "Picture":
         """Raises `BadImage`."""
-        return cls(file, *_decoded(file, 2 * _COMPARED_SIDE))
+        return cls(file, *_decoded(file.data, (file.width, file.height), file.whites, 2 * _COMPARED_SIDE))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -77,11 +89,11 @@ def is_same_picture(first: Picture, second: Picture) -> bool:
     return _differ_by_noise(first, second) or _repeats_as(first, second) or _repeats_as(second, first)
 
 
-def _decoded(file: File, side: int) -> tuple[Image.Image, tuple[float, float, float, float]]:
+def _decoded(data: bytes, size: tuple[int, int], whites: Mapping[str, float], side: int) -> tuple[Image.Image, Box]:
     """Return the image, reduced to no less than `side`, and the box in it that leaves out a padded last pixel."""
-    shrink = next((factor for factor in (8, 4, 2) if min(file.width, file.height) >= factor * side), 1)
-    image = decode(file.data, file.whites, shrink)
-    return image, (0, 0, min(image.width, file.width / shrink), min(image.height, file.height / shrink))
+    shrink = next((factor for factor in (8, 4, 2) if min(size) >= factor * side), 1)
+    image = decode(data, whites, shrink)
+    return image, (0, 0, min(image.width, size[0] / shrink), min(image.height, size[1] / shrink))
 
 
 def _differ_by_noise(first: Picture, second: Picture) -> bool:

@@ -35,9 +35,10 @@ Parts = tuple[str, ...]  # the names along a folder's path
 
 def kind_of(name: str) -> str:
     """Return a file's extension, or `HIDDEN`, given its path below the top."""
-    if any(part.startswith(".") or part in _CLUTTER for part in name.split("/")):
+    if name.startswith(".") or "/." in name or not _CLUTTER.isdisjoint(name.split("/")):
         return HIDDEN
-    return escaped(os.path.splitext(name)[1].lower()) or "(no extension)"
+    _, dot, ending = name.rpartition(".")
+    return escaped(dot + ending.lower()) if dot and "/" not in ending else "(no extension)"
 
 
 def is_image(name: str) -> bool:

@@ -1,13 +1,15 @@
 """Images that are registered by path alone, and read only when their pixels are needed."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.io.paths import common_folder, unslashed
+from nslabels.io.paths import unslashed
 from nslabels.progress import Reporter
+from nslabels.sources.contents import Inspector
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.near_copies import find_near_copies
 from nslabels.sources.roots import settle_root
@@ -16,29 +18,30 @@ from nslabels.store import Store, tables
 from nslabels.store.images import GONE, UNREAD, Images, prefixes
 from nslabels.store.revision import Revision, revise
 
-_ROWS_AT_ONCE = 4 * tables.FRAGMENT_ROWS
 
+def add_unread(store: Store, folder: str, batches: Iterable[pa.Array], reporter: Reporter) -> int:
+    """Add absolute paths below `folder` to the pool, and return the first of their consecutive ids.
 
-def add_unread(store: Store, paths: pa.ChunkedArray, reporter: Reporter) -> int:
-    """Add these absolute paths, none of them known, to the pool, and return the first of their consecutive ids."""
-    folder = common_folder(paths)
+    None of them may be known. Each batch is a commit.
+    """
     root = settle_root(store, unslashed(folder), True, reporter)
-    first_id = Images(store).count
+    first_id = next_id = Images(store).count
 
-    def plan(start: int, images: Images) -> Revision:
-        if images.count != first_id + start:
+    def plan(paths: pa.Array, images: Images) -> Revision:
+        if images.count != next_id:
             raise tables.Conflict("Another command added images meanwhile. Run this one again when that has ended.")
-        some = paths.slice(start, _ROWS_AT_ONCE)
         rows = {
-            "id": np.arange(len(some)) + first_id + start,
-            "root": pa.repeat(pa.scalar(root.number, pa.int32()), len(some)),
-            "path": pc.utf8_slice_codeunits(some, len(folder)).cast(pa.string()),
-            "_source_split": pa.repeat("unlabeled", len(some)),
+            "id": np.arange(len(paths)) + next_id,
+            "root": pa.repeat(pa.scalar(root.number, pa.int32()), len(paths)),
+            "path": pc.utf8_slice_codeunits(paths, len(folder)).cast(pa.string()),
+            "selectable": pa.repeat(True, len(paths)),
         }
-        return Revision(rows=pa.table(rows))
+        rows |= dict.fromkeys(["split", "_source_split"], pa.repeat("unlabeled", len(paths)))
+        return Revision(rows=pa.table(rows), derived=True)
 
-    for start in range(0, len(paths), _ROWS_AT_ONCE):
-        revise(store, partial(plan, start))
+    for paths in batches:
+        revise(store, partial(plan, paths))
+        next_id += len(paths)
     return first_id
 
 
@@ -59,5 +62,6 @@ def read_unread(store: Store, among: tables.Ids | None, reporter: Reporter) -> N
         entries = (Entry(name, None) for chunk in names.chunks for name in chunk.to_pylist())
         folder = unslashed(prefixes(store)[root - 1])
         source = Source(location=folder, loose=True, entries=entries, total=len(names))
-        SourceSync(store, source, None, reporter).run("Reading")
+        with Inspector() as inspector:
+            SourceSync(store, source, None, reporter).run(inspector, "Reading")
     find_near_copies(store, reporter)

@@ -78,6 +78,24 @@ def find_near_copies(store: Store, reporter: Reporter) -> None:
     _Scan(0 if len(missed) else images.version, others, held_out, scan.table).write(store)
 
 
+def has_held_out(images: Images) -> bool:
+    """Return whether there is anything to search for."""
+    return images.has(_HELD_OUT)
+
+
+def keep_thumbnails(store: Store, ids: Ids, thumbnails: Thumbnails) -> None:
+    """Store these images' thumbnails, but for any that another command has stored meanwhile."""
+    uri = store.uri(THUMBNAILS)
+    rows = pa.table({"id": ids, "grey": pa.FixedSizeListArray.from_arrays(thumbnails.ravel(), _WIDTH)})
+    while True:
+        table = tables.find(uri)
+        new = rows if table is None else rows.filter(tables.ById(table).positions(ids) < 0)
+        with suppress(tables.Conflict):
+            if len(new):
+                tables.append(uri, new, table)
+            return
+
+
 def unrecorded(images: Images, ids: Ids, reporter: Reporter, *, unread: bool = True) -> Twins:
     """Return the near-copies among these ascending ids that `find_near_copies` has not looked for. Nothing is written.
 
@@ -85,7 +103,8 @@ def unrecorded(images: Images, ids: Ids, reporter: Reporter, *, unread: bool = T
     """
     scan = _Scan.read(images.store)
     if scan.version == images.version:
-        ids = ids[~_within(ids, scan.others)]
+        blocks = np.split(ids, range(tables.FRAGMENT_ROWS, len(ids), tables.FRAGMENT_ROWS))  # to bound memory
+        ids = np.concatenate([some[~_within(some, scan.others)] for some in blocks])
     if not len(ids) or not len(held_out := images.ids(_HELD_OUT)):
         return {}
     others = images.ids(_OTHERS if unread else f"{_OTHERS} AND {_READ}")
@@ -121,7 +140,7 @@ class TrainingReader(ImageReader):
     def _screened(self, file: File | Failure) -> File | Failure:
         file = super()._screened(file)
         if isinstance(file, File) and len(self._held_out.ids):
-            pairs = self._held_out.candidates(np.array([file.id]), _thumbnail_or_blank(file)[None])
+            pairs = self._held_out.candidates(np.array([file.id]), _thumbnail(file)[None])
             if self._search.check(pairs):
                 return Failure(file.path, "is a near-copy of a val or test image", file.id)
         return file
@@ -265,18 +284,9 @@ class _Search:
         return twins
 
     def commit(self) -> None:
-        """Store the thumbnails that are waiting, but for any that another command has stored meanwhile."""
-        if not (batches := self._buffer.take()):
-            return
-        ids, values = map(np.concatenate, zip(*batches, strict=True))
-        rows = pa.table({"id": ids, "grey": pa.FixedSizeListArray.from_arrays(values.ravel(), _WIDTH)})
-        while True:
-            table = tables.find(self._uri)
-            new = rows if table is None else rows.filter(tables.ById(table).positions(ids) < 0)
-            with suppress(tables.Conflict):
-                if len(new):
-                    tables.append(self._uri, new, table)
-                return
+        """Store the thumbnails that are waiting."""
+        if batches := self._buffer.take():
+            keep_thumbnails(self.images.store, *map(np.concatenate, zip(*batches, strict=True)))
 
     def compare(self, ids: Ids, held_out: _HeldOut) -> Twins:
         twins: Twins = {}
@@ -310,7 +320,7 @@ class _Search:
     def _make(self, ids: Ids) -> dict[int, NDArray[np.uint8]]:
         def make(start: int) -> dict[int, NDArray[np.uint8]]:
             files = self._read(ids[start : start + _FILES_AT_ONCE])
-            return {file.id: _thumbnail_or_blank(file) for file in files if isinstance(file, File)}
+            return {file.id: _thumbnail(file) for file in files if isinstance(file, File)}
 
         with closing(map_ahead(make, range(0, len(ids), _FILES_AT_ONCE), self._workers)) as parts:
             made = {image: values for part in parts for image, values in part.items()}
@@ -318,12 +328,8 @@ class _Search:
         return made
 
 
-def _thumbnail_or_blank(file: File) -> NDArray[np.uint8]:
-    """Return a file's thumbnail. One that can't be decoded, and so can't be trained on, matches nothing."""
-    try:
-        return thumbnail(file)
-    except BadImage:
-        return np.zeros(_WIDTH, np.uint8)
+def _thumbnail(file: File) -> NDArray[np.uint8]:
+    return thumbnail(file.data, (file.width, file.height), file.whites)
 
 
 def _picture(file: File | Failure) -> Picture | None:

@@ -9,6 +9,7 @@ from nslabels.errors import listing, require
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.sources import holdout
+from nslabels.sources.contents import Inspector
 from nslabels.sources.entries import Source
 from nslabels.sources.metadata import Columns
 from nslabels.sources.near_copies import find_near_copies
@@ -76,6 +77,7 @@ def register(
     group: str | None = None,
     *,
     move_known: bool = True,
+    inspector: Inspector | None = None,
 ) -> Added:
     """Add a source's images. Without `move_known`, `split` and the labels apply to new images only."""
     before = Images(store)
@@ -86,7 +88,8 @@ def register(
     for text in source.notes:
         reporter.note(text)
     sync = SourceSync(store, source, split, reporter, move_known=move_known)
-    sync.run()
+    with Inspector() as own:
+        sync.run(inspector or own)
     counts = sync.counts
     if split == "test" and 0 < counts["stay_val"] == len(sync.ids):  # a command that asks for just that
         holdout.move_val_to_test(store, sync.ids)

@@ -8,12 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from nslabels import fs
-from nslabels.errors import require
+from nslabels.errors import listing, require
 from nslabels.progress import Reporter
 from nslabels.store import Store, is_unicode
 from nslabels.store.connection import connect, define
 from nslabels.store.images import GONE, Images, count_found, prefix, prefixes, sample_files
 from nslabels.store.records import Root
+
+_SAME_CAMERA = 4.1  # the ratio between ranges of two bits more or less; further apart, sharing would lose detail
 
 
 def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) -> Root:
@@ -42,13 +44,23 @@ def settle_root(store: Store, location: str, loose: bool, reporter: Reporter) ->
 
 
 def raise_white(store: Store, number: int, kind: str, white: float, reporter: Reporter) -> None:
-    """Widen the range that a root's deep images are shown in. One rule for all keeps their brightness comparable."""
+    """Widen the range that a root's deep images are shown in. One rule for all keeps their brightness comparable.
+
+    Roots whose ranges are near each other share the widest, since a small val folder may have no bright image.
+    """
     root = store.catalog.get(Root, number)
-    if white > root.whites.get(kind, 0):
-        others = {other.whites[kind] for other in store.catalog.all(Root) if other != root and kind in other.whites}
-        differs = f" Other sources use {max(others - {white}):g}, so brightness differs." if others - {white} else ""
-        reporter.note(f"Deep {kind} images in {root.location} are scaled so that {white:g} is white.{differs}")
-        store.catalog.put(lambda: replace(root, whites=root.whites | {kind: white}))
+    if white <= root.whites.get(kind, 0):
+        return
+    others = [other for other in store.catalog.all(Root) if other.number != number and kind in other.whites]
+    near = [other for other in others if 1 / _SAME_CAMERA <= other.whites[kind] / white <= _SAME_CAMERA]
+    shared = max([white, *(other.whites[kind] for other in near)])
+    far = [other.whites[kind] for other in others if other not in near]
+    differs = f" Other sources use {max(far):g}, so brightness differs." if far else ""
+    widened = [each for each in [root, *near] if each.whites.get(kind, 0) < shared]
+    places = listing(each.location for each in widened)
+    reporter.note(f"Deep {kind} images in {places} are scaled so that {shared:g} is white.{differs}")
+    for each in widened:
+        store.catalog.put(partial(replace, each, whites=each.whites | {kind: shared}))
 
 
 def query_below(images: Images, root: Root, select: str, other: pa.Table) -> pa.Table:

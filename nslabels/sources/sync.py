@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels import fs
-from nslabels.io.decode import Facts, content_hash, examine
-from nslabels.limits import BadImage, check_bytes
+from nslabels.io.decode import content_hash
+from nslabels.io.image_files import read_file
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
-from nslabels.sources import departures, resaves
+from nslabels.sources import departures, near_copies, resaves
+from nslabels.sources.contents import Content, Finding, Inspector, Request
 from nslabels.sources.entries import Entry, Source
 from nslabels.sources.metadata import Columns
 from nslabels.sources.resaves import Resave
@@ -25,35 +26,22 @@ from nslabels.sources.roots import query_below, raise_white, settle_root
 from nslabels.store import Store, decisions, failures, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import GONE, HELD_OUT, HIDDEN, WITH_LABELS, Images, prefix, prefixes
-from nslabels.store.reader import BLOBS, read_file, unreadable
+from nslabels.store.reader import BLOBS
 from nslabels.store.records import Grouping
 from nslabels.store.revision import Revision, revise, upgraded
 from nslabels.store.row_updates import conform
-from nslabels.threads import cores, grouped, map_ahead
+from nslabels.threads import grouped
 
 # Each chunk is a commit, so a long `add` that is stopped keeps its work.
 CHUNK_ENTRIES = 250_000
 CHUNK_BYTES = 512 << 20
 CHUNK_SECONDS = 60.0
-_TASK_ENTRIES = 128
-_REMOTE_TASK_ENTRIES = 4
+_CONTENT_COLUMNS = Content._fields[: Content._fields.index("depth")]
 # An archive's member gets this ending, with part of its hash, if an earlier archive had other bytes under its name.
 _NAME_ENDING = "~[0-9a-f]{8}$"
 _EXTENSION = r"\.\w+$"
 
 Row = dict[str, Any]  # of the `images` table
-
-
-class Content(NamedTuple):
-    hash: str
-    size: int
-    mtime: int
-    facts: Facts
-
-    def columns(self) -> Row:
-        facts = self.facts
-        sizes = {"width": facts.width, "height": facts.height, "file_size": self.size, "file_mtime": self.mtime}
-        return {"hash": self.hash, "plain": facts.plain, **sizes}
 
 
 class Match(NamedTuple):
@@ -65,18 +53,18 @@ class Match(NamedTuple):
     converted: bool = False  # the known image's file has given way to this one, in another format
 
 
-Inspected = Content | str | None  # see `inspect`
-
-
 @dataclass
 class _Commit:
     """This gathers what one commit writes."""
 
     next_id: int
+    due: float = field(default_factory=lambda: time.monotonic() + CHUNK_SECONDS)
+    ids: list[int] = field(default_factory=list)  # of the entries that are images
     rows: list[Row] = field(default_factory=list)
     seen: list[tuple[Match, Row]] = field(default_factory=list)  # each usable entry, and its row
     resaves: list[Resave] = field(default_factory=list)
     blobs: dict[int, bytes | None] = field(default_factory=dict)
+    thumbnails: dict[int, bytes] = field(default_factory=dict)
     depths: set[tuple[int, str, float]] = field(default_factory=set)  # root, kind of image, white level
 
 
@@ -109,9 +97,11 @@ class SourceSync:
     def ids(self) -> tables.Ids:
         return np.concatenate([np.empty(0, np.int64), *self._ids])
 
-    def run(self, task: str = "Adding") -> None:
+    def run(self, inspector: Inspector, task: str = "Adding") -> None:
         total = self._source.total
-        first_new_id = upgraded(self._store).count
+        before = upgraded(self._store)
+        # Making these now saves reading each file again.
+        thumbnails = self._split in HELD_OUT or near_copies.has_held_out(before)
         done = 0
         self._reporter.advance(task, 0, total)
         for chunk in grouped(self._source.entries, _share_of_chunk, CHUNK_ENTRIES):
@@ -119,26 +109,29 @@ class SourceSync:
             columns = Columns(images.schema, self._source.metadata)
             for name in columns.turned_to_text:
                 self._reporter.note(f"Column {name} holds another type here than in the store, so it is now text.")
-            matches = self._match(images, columns, chunk)
-            inspected: list[Inspected] = []
-            committed = 0
-            due = time.monotonic() + CHUNK_SECONDS
-            for results in self._inspect_all(matches):
-                inspected += results
-                self._reporter.advance(task, done + len(inspected), total)
-                if len(inspected) == len(matches) or time.monotonic() > due:
-                    waiting = zip(matches[committed:], inspected[committed:], strict=False)
-                    images = self._commit(images, columns, waiting)
-                    committed = len(inspected)
-                    due = time.monotonic() + CHUNK_SECONDS
-            done += len(chunk)
-        if done != total:
-            self._reporter.advance(task, done, done)
-        self._forget_missing(first_new_id)
+            # A source names no file twice, so there is nothing to match among the images that it has just added.
+            has_others = images.count > self.counts["added"]
+            matches = self._match(images, columns, chunk) if has_others else list(map(Match, chunk))
+            commit = _Commit(images.count)
+            for match in matches:
+                if match.entry.problem:
+                    self._gather(commit, columns, match, match.entry.problem)
+                    done += 1
+            readable = [match for match in matches if not match.entry.problem]
+            waiting = iter(readable)
+            for findings in inspector.inspect(list(map(self._request, readable)), thumbnails=thumbnails):
+                if time.monotonic() > commit.due:
+                    images = self._commit(images, columns, commit)
+                    commit = _Commit(images.count)
+                for finding, match in zip(findings, waiting, strict=False):
+                    self._gather(commit, columns, match, finding)
+                done += len(findings)
+                self._reporter.advance(task, done, total)
+            self._commit(images, columns, commit)
+        self._reporter.advance(task, done, done)
+        self._forget_missing(before.count)
 
     def _match(self, images: Images, columns: Columns, chunk: list[Entry]) -> list[Match]:
-        if not images.count:
-            return [Match(entry) for entry in chunk]
         paths = pa.table({"place": np.arange(len(chunk)), "name": [self._prefix + entry.path for entry in chunk]})
 
         def joined(some: pa.Table, condition: str) -> Iterable[tuple[int, Row]]:
@@ -181,28 +174,18 @@ class SourceSync:
                     return Match(entry, row)
         return Match(entry, name_taken=True)
 
-    def _inspect_all(self, matches: list[Match]) -> Iterable[list[Inspected]]:
-        def inspect_some(some: list[Match]) -> list[Inspected]:
-            located = ((m.entry, self._prefix + m.entry.path, None if m.converted else m.known) for m in some)
-            return [inspect(entry, path, known, distrust=path in self._failed_before) for entry, path, known in located]
+    def _request(self, match: Match) -> Request:
+        """Return what to look at. A file of the known size and time is not read, unless it has failed since."""
+        entry = match.entry
+        path = self._prefix + entry.path
+        known = None if match.converted else match.known
+        if known is None:
+            return Request(path, entry.data, entry.stamp, None, None)
+        stamp = None if path in self._failed_before else (known["file_size"], known["file_mtime"])
+        return Request(path, entry.data, entry.stamp, stamp, known["hash"])
 
-        remote = fs.is_remote(self._prefix)
-        size = _REMOTE_TASK_ENTRIES if remote else _TASK_ENTRIES
-        tasks = (matches[start : start + size] for start in range(0, len(matches), size))
-        return map_ahead(inspect_some, tasks, fs.READERS if remote else min(cores(), 16))
-
-    def _commit(self, images: Images, columns: Columns, results: Iterable[tuple[Match, Inspected]]) -> Images:
-        """Commit these entries, and return the images that the next ones build on."""
-        commit = _Commit(images.count)
-        ids = []
-        for match, content in results:
-            if isinstance(content, str):
-                known_id = match.known["id"] if match.known and not match.converted else None
-                self.failed.append(Failure(self._prefix + match.entry.path, content, known_id))
-                ids += [] if known_id is None else [known_id]
-            else:
-                ids.append(self._gather(commit, columns, match, content))
-
+    def _commit(self, images: Images, columns: Columns, commit: _Commit) -> Images:
+        """Commit what has been gathered, and return the images that the next entries build on."""
         for root, kind, white in sorted(commit.depths, reverse=True):
             raise_white(self._store, root, kind, white, self._reporter)
         usable = {self._prefix + match.entry.path for match, _ in commit.seen}
@@ -223,22 +206,33 @@ class SourceSync:
             return Revision(rows=rows, decided=[carried, self._held_out(newest, commit, carried)], command="add")
 
         revised = revise(self._store, plan).images
-        self._ids.append(np.array(ids, np.int64))
+        if commit.thumbnails:
+            greys = np.frombuffer(b"".join(commit.thumbnails.values()), np.uint8)
+            near_copies.keep_thumbnails(self._store, np.array(list(commit.thumbnails)), greys)
+        self._ids.append(np.array(commit.ids, np.int64))
         self.counts["uncorrected"] += labels_left_behind
         self._tally(revised, commit.seen)
         return revised
 
-    def _gather(self, commit: _Commit, columns: Columns, match: Match, content: Content | None) -> int:
-        """Put an entry's row into `commit` if it has changed, and return its id."""
-        entry, known, name_taken, _ = match
-        split, label = self._source_facts(entry, known)
-        row = (known or {}) | (content.columns() if content else {}) | self._metadata(columns, entry, known)
-        row |= {"_source_split": split, "_source_label": label}
+    def _gather(self, commit: _Commit, columns: Columns, match: Match, content: Finding) -> None:
+        """Put what was found of an entry into `commit`."""
+        entry, known, name_taken, converted = match
+        if isinstance(content, str):
+            known_id = known["id"] if known and not converted else None
+            self.failed.append(Failure(self._prefix + entry.path, content, known_id))
+            commit.ids += [] if known_id is None else [known_id]
+            return
+        row = dict(known or ())
+        if content:
+            row.update(zip(_CONTENT_COLUMNS, content, strict=False))
+        if entry.metadata:
+            row |= self._metadata(columns, entry, known)
+        row["_source_split"], row["_source_label"] = self._source_facts(entry, known)
         if content and (not known or known["hash"]):  # an image that was registered unread keeps its id
             if not known or self._source.loose:
-                ending = f"~{content.hash[:8]}" if name_taken else ""
-                row |= {"root": self._root.number, "path": entry.path + ending}
-            row |= {"id": commit.next_id, "blobs": self._blobs, "_twin": None}
+                row["root"] = self._root.number
+                row["path"] = f"{entry.path}~{content.hash[:8]}" if name_taken else entry.path
+            row.update(id=commit.next_id, blobs=self._blobs, _twin=None)
             commit.blobs[commit.next_id] = entry.data
             commit.next_id += 1
             if known:
@@ -247,10 +241,12 @@ class SourceSync:
                 commit.resaves.append(Resave(known, row, partial(_data_of, entry, self._prefix)))
         if row != known:
             commit.rows.append(row)
-        if content and content.facts.depth:
-            commit.depths.add((row["root"], *content.facts.depth))
+        if content and content.depth:
+            commit.depths.add((row["root"], *content.depth))
+        if content and content.thumbnail:
+            commit.thumbnails[row["id"]] = content.thumbnail
         commit.seen.append((match, row))
-        return int(row["id"])
+        commit.ids.append(row["id"])
 
     def _asked_split(self, known: Row | None) -> Split | None:
         return self._split if known is None or self._move_known else None
@@ -303,6 +299,9 @@ class SourceSync:
             return
         counts = self.counts
         classes = self._store.class_changes
+        if self._split is None and not any(match.known for match, _ in seen):
+            counts["added"] += len(seen)
+            return
         outcomes = images.by_id.take(np.array([row["id"] for _, row in seen]), ["split", "true_label", "human_label"])
         for ((entry, known, *_), row), now in zip(seen, outcomes.to_pylist(), strict=True):
             asked = self._asked_split(known)
@@ -361,32 +360,3 @@ def _data_of(entry: Entry, folder: str) -> bytes:
 
 def _share_of_chunk(entry: Entry) -> float:
     return max(1, len(entry.data or b"") * CHUNK_ENTRIES / CHUNK_BYTES)
-
-
-def inspect(entry: Entry, path: str, known: Row | None, *, distrust: bool) -> Inspected:
-    """Return the entry's new content, or the reason why it can't be used, or None if it is as the store knows it.
-
-    A loose file of the known size and time is not read, unless we `distrust` it.
-    """
-    if entry.problem:
-        return entry.problem
-    try:
-        data = entry.data
-        mtime = 0
-        if data is None:
-            size, mtime = entry.stamp or _stamp(path)
-            if known and not distrust and (known["file_size"], known["file_mtime"]) == (size, mtime):
-                return None
-            data = read_file(path)
-        check_bytes(len(data))
-        digest = content_hash(data)
-        return None if known and known["hash"] == digest else Content(digest, len(data), mtime, examine(data))
-    except BadImage as error:
-        return str(error)
-
-
-def _stamp(path: str) -> tuple[int, int]:
-    try:
-        return fs.stamp(path)
-    except OSError as error:
-        raise unreadable(path, error) from None

@@ -8,16 +8,21 @@ from typing import NewType
 import duckdb
 
 from nslabels.signals import interruptible
+from nslabels.threads import cores
 
 Connection = duckdb.DuckDBPyConnection
 # The name of a table or view on a connection. Whoever defines one returns it, and whoever reads one is given it.
 Relation = NewType("Relation", str)
-_SPILL_RATIO = 4
+
+
+def working_memory() -> int:
+    """Return the bytes to give work that must stay bounded however many rows it has. The rest spills to disk."""
+    return (512 << 20) + (64 << 20) * cores()
 
 
 @contextmanager
-def connect(max_memory: int | None = None) -> Iterator[Connection]:
-    """Open a connection. With `max_memory`, in bytes, what it may spill to disk is capped too."""
+def connect(**limits: int) -> Iterator[Connection]:
+    """Open a connection. `limits` are DuckDB's settings that count bytes, such as `memory_limit`."""
     with (
         tempfile.TemporaryDirectory(prefix="nslabels-") as spill,
         duckdb.connect(
@@ -31,10 +36,11 @@ def connect(max_memory: int | None = None) -> Iterator[Connection]:
             }
         ) as db,
     ):
-        if max_memory:
+        if "memory_limit" in limits:
             available = db.execute("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()[0][0]
-            db.execute(f"SET memory_limit = '{min(max_memory, available)}B'")
-            db.execute(f"SET max_temp_directory_size = '{_SPILL_RATIO * max_memory}B'")
+            limits["memory_limit"] = min(limits["memory_limit"], available)
+        for name, size in limits.items():
+            db.execute(f"SET {name} = '{size}B'")
         # With the machine's own time zone, a predicate on a timestamp would select other rows elsewhere.
         db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         db.execute("SET enable_external_access = false; SET lock_configuration = true")

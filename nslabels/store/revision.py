@@ -24,6 +24,7 @@ class Revision:
     # Whole rows as a source has them. Each replaces the row of its id, or is new if its id is the next one. They may
     # add metadata columns and widen their types. Of the derived columns, only a `split` of gone is read.
     rows: pa.Table | None = None
+    derived: bool = False  # the rows have their derived columns, being new images on which nothing else bears
     decided: Sequence[pa.Table] = ()
     command: str = ""  # that made the decisions
     twins: pa.Table | None = None  # `id` and `_twin`
@@ -97,9 +98,11 @@ def _commit(images: Images, revision: Revision) -> Revised:
             earlier = decisions.with_actions(images, *decisions.CLASS_ACTIONS)
             state = replace(state, classes=decisions.class_changes(pa.concat_tables([earlier, batch])))
 
-    with connect() as db:
-        derivation = Derivation(db, images, written, batch)
-        changes = derivation.changes(state.classes, revision.recheck, held_out_changed=held_out_changed)
+    changes = written
+    if not revision.derived:
+        with connect() as db:
+            derivation = Derivation(db, images, written, batch)
+            changes = derivation.changes(state.classes, revision.recheck, held_out_changed=held_out_changed)
     if not len(changes) and state == images.log:
         return Revised(images, None)
     ids = changes["id"].to_numpy()

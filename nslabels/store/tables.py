@@ -238,8 +238,16 @@ def pin(table: Table) -> int:
 
 
 def ids(table: Table, where: str | None = None) -> Ids:
-    found: Ids = table.to_table(columns=["id"], filter=where, batch_size=SCAN_ROWS)["id"].to_numpy()
-    return found if ascending(found) else np.sort(found)
+    """Return the matching rows' ids in order, in half the memory that going through one Arrow table takes."""
+    room = np.empty(table.count_rows(), np.int64)  # whose pages cost nothing until they are written
+    end = 0
+    for batch in table.to_batches(["id"], filter=where, batch_size=SCAN_ROWS):
+        room[end : end + len(batch)] = batch["id"].to_numpy()
+        end += len(batch)
+    room.resize(end, refcheck=False)
+    if not ascending(room):
+        room.sort()
+    return room
 
 
 def arrays(table: Table, columns: list[str]) -> list[NDArray[Any]]:

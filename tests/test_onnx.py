@@ -124,7 +124,8 @@ def test_images_that_pillow_alone_would_show_differently_get_a_notice(taught):
     assert "clear.png" in note
 
 
-def test_an_int8_file_is_a_third_of_the_size_and_has_its_own_threshold(taught, capsys):
+def test_an_int8_file_is_a_third_of_the_size_and_has_its_own_threshold(taught, capsys, monkeypatch):
+    monkeypatch.setattr(onnx_int8, "_MIN_SPEEDUP", 0)
     result = nslabels.export("teacher", "small.onnx", int8=True, min_precision=0.9)
     assert result.bytes < result.int8.fp32_bytes / 3
     assert (result.int8.layers, result.int8.changed, result.int8.val_accuracy) == (1, 0, 1)
@@ -139,6 +140,28 @@ def test_an_int8_file_is_a_third_of_the_size_and_has_its_own_threshold(taught, c
     assert "On 30 val images: 100.0%" in capsys.readouterr().out
 
 
+def test_where_int8_is_no_faster_only_the_weights_are_stored_so(taught, monkeypatch):
+    monkeypatch.setattr(onnx_int8, "_MIN_SPEEDUP", np.inf)
+    result = nslabels.export("small.onnx", int8=True)
+    assert (result.int8.layers, result.agreement) == (0, 1)
+    assert result.bytes < result.int8.fp32_bytes / 2.5
+    assert "not worth its errors" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "summed"),
+    [("Conv", (8, 16, 3, 3), (2, 3)), ("Conv", (8, 64, 1, 1), 1), ("Gemm", (8, 64), 1), ("MatMul", (64, 8), 0)],
+)
+def test_weights_are_rounded_so_that_their_errors_cancel(operator, shape, summed):
+    weights = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    steps, scale = onnx_int8._quantised(weights, operator, 127)
+    errors = weights / scale - steps
+    assert np.array_equal(steps, steps.astype(np.int8))
+    assert (scale.size, np.abs(steps).max()) == (8, 127)
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum(summed)).max() < 0.501
+
+
 def favouring_blue(network):
     """A version of a network that calls everything blue."""
     copy = onnx.load_from_string(network.SerializeToString())
@@ -147,15 +170,16 @@ def favouring_blue(network):
 
 
 def test_int8_gives_way_to_a_more_careful_version(taught, monkeypatch):
-    monkeypatch.setattr(onnx_int8, "versions", lambda net, _: [favouring_blue(net), onnx_int8.Quantised(net, 0.0)])
+    monkeypatch.setattr(onnx_int8, "versions", lambda net, *_: [favouring_blue(net), onnx_int8.Quantised(net, 0.0)])
     assert nslabels.export("small.onnx", int8=True).int8.layers == 0
 
 
 @pytest.mark.parametrize(
-    ("only_blue", "message"), [(False, r"changes \d+ of 72 confident labels"), (True, r"costs 66\.7 points on 30 val")]
+    ("only_blue", "message"),
+    [(False, r"changes \d+ of 72 confident labels"), (True, r"costs 66\.7 points on val \(20 of 30")],
 )
 def test_int8_is_refused_if_it_changes_labels_or_costs_accuracy(taught, monkeypatch, only_blue, message):
-    monkeypatch.setattr(onnx_int8, "versions", lambda network, _: [favouring_blue(network)])
+    monkeypatch.setattr(onnx_int8, "versions", lambda network, *_: [favouring_blue(network)])
     options = {}
     if only_blue:  # so that only val shows the harm
         for number in range(100):

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -49,7 +48,6 @@ _CONFIDENT = 0.5
 _FEWEST_CONFIDENT = 50  # with fewer, every label counts
 _MAX_CHANGED = 0.02  # of the confident labels
 _MAX_COST = 0.01  # of val accuracy
-_TIMED_CALLS = 11
 
 
 @dataclass(frozen=True)
@@ -185,22 +183,26 @@ class _Export:
             self._reporter.note("There are no val images, so the int8 file is checked only by the labels it changes.")
         hits_before, val_images = self._hits(self.on_val(self.fp32.session)) if has_val else (0, 0)
 
-        problem = ""
-        for quantised in onnx_int8.versions(self._network, np.stack(crops)):
+        for quantised in onnx_int8.versions(self._network, np.stack(crops), self._reporter):
             model = onnx_graph.with_crop(quantised.network, self._view)
             session = onnx_graph.open_session(model)
-            probs = self._answers(session, unseen, f"Trying int8 in {quantised.int8_share:.0%} of the layers")[0]
-            probs = probs[readable]
+            where = f"{quantised.int8_share:.0%} of the layers" if quantised.int8_share else "the weights alone"
+            probs = self._answers(session, unseen, f"Trying int8 in {where}")[0][readable]
             differs = (probs.argmax(1) != expected.argmax(1)) | ~np.isfinite(probs).all(1)
             changed = int(differs[confident].sum())
             if changed > _MAX_CHANGED * confident.sum():
-                problem = f"changes {changed:,} of {confident.sum():,} confident labels, and the limit is 2%"
+                self._reporter.note(
+                    f"Int8 in {where} changes {changed:,} of {confident.sum():,} confident labels, and the limit is "
+                    f"{_MAX_CHANGED:.0%}."
+                )
                 continue
             on_val = self.on_val(session) if has_val else None
             hits = self._hits(on_val)[0] if on_val else 0
             if hits_before - hits > _MAX_COST * val_images:
-                cost = 100 * (hits_before - hits) / val_images
-                problem = f"costs {cost:.1f} points on {val_images:,} val images, and the limit is 1"
+                self._reporter.note(
+                    f"Int8 in {where} costs {100 * (hits_before - hits) / val_images:.1f} points on val "
+                    f"({hits_before - hits:,} of {val_images:,} images), and the limit is {100 * _MAX_COST:g}."
+                )
                 continue
             figures = Int8(
                 layers=quantised.int8_share,
@@ -214,8 +216,8 @@ class _Export:
             )
             return _Version(model, session, probs, expected, on_val, figures)
         raise NslabelsError(
-            f"{self._classifier.name} loses too much in int8, so nothing was written. Even with only its weights in 8 "
-            f"bits, it {problem}. Leave out --int8, or get a smaller model with `nslabels run --student`."
+            f"{self._classifier.name} loses too much in int8, so nothing was written. {self._reporter.notes[-1]} "
+            "Leave out --int8, or get a smaller model with `nslabels run --student`."
         )
 
     def on_val(self, session: Any) -> scoring.Predictions:
@@ -224,13 +226,7 @@ class _Export:
         return scoring.Predictions(np.array(self._classifier.classes, object)[probs.argmax(1)], probs.max(1), failures)
 
     def latency_ms(self, session: Any) -> float:
-        feed = {onnx_graph.INPUT: np.asarray(self._example_image)[None]}
-        seconds = []
-        for _ in range(_TIMED_CALLS):
-            start = time.perf_counter()
-            session.run(None, feed)
-            seconds.append(time.perf_counter() - start)
-        return 1000 * float(np.median(seconds))
+        return onnx_graph.latency_ms(session, np.asarray(self._example_image)[None])
 
     def _hits(self, found: scoring.Predictions) -> tuple[int, int]:
         """Return how many val images are right, and how many could be read."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ PIXELS = "pixels"  # between the crop and the network: float (n, 3, h, w), on th
 _OPSET = 18  # the first whose Resize can antialias
 _IR_VERSION = 8  # the oldest that has this opset, so that old runtimes load the file too
 _MAX_BYTES = 2_000_000_000  # protobuf can't hold more in one file
+_TIMED_CALLS = 11
 
 
 def runtime() -> Any:
@@ -37,6 +39,17 @@ def open_session(model: onnx.ModelProto) -> Any:
     options = runtime().SessionOptions()
     options.intra_op_num_threads = 1
     return runtime().InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def latency_ms(session: Any, batch: np.ndarray) -> float:
+    """Return the median time of a call. It is this thread's CPU time, so that a busy machine hardly changes it."""
+    feed = {session.get_inputs()[0].name: batch}
+    seconds = []
+    for _ in range(_TIMED_CALLS):
+        start = time.thread_time()
+        session.run(None, feed)
+        seconds.append(time.thread_time() - start)
+    return 1000 * float(np.median(seconds))
 
 
 def network_graph(classifier: Classifier) -> onnx.ModelProto:

@@ -12,11 +12,16 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from nslabels.vision.onnx_graph import OUTPUT, PIXELS, open_session, quiet_libraries, runtime
+from nslabels.progress import Reporter
+from nslabels.vision.onnx_graph import OUTPUT, PIXELS, latency_ms, open_session, quiet_libraries, runtime
 
 # The share of the layers, from the input on, that still compute in floating point. Early layers lose the most.
-_FLOAT_SHARES = (0.0, 0.3, 0.6, 1.0)
+_FLOAT_SHARES = (0.0, 0.3, 0.6)
+_MIN_SPEEDUP = 1.15  # for which computing in 8 bits is worth its errors
+_REDUCED_RANGE = 64  # the largest weight that onnxruntime gives with `reduce_range`
 _MIN_PACKED = 16_384  # weights in a layer: smaller ones save little, and are often the most sensitive
+
+type Weights = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,41 @@ class Quantised:
     int8_share: float  # of the layers, that compute in 8 bits; the others only store their weights so
 
 
-def versions(network: onnx.ModelProto, pixels: NDArray[np.uint8]) -> Iterator[Quantised]:
+def versions(network: onnx.ModelProto, pixels: NDArray[np.uint8], reporter: Reporter) -> Iterator[Quantised]:
     """Yield quantised copies of a network, the fastest first. They are calibrated on these (n, 3, h, w) crops."""
     layers = _layers(network)
     # The channels of a depthwise convolution differ too much to share a scale, above all near the input.
     depthwise = any(attribute.name == "group" and attribute.i > 1 for layer in layers for attribute in layer.attribute)
     expected = _mean_log_probabilities(network, pixels)
-    for share in _FLOAT_SHARES[1:] if depthwise else _FLOAT_SHARES:
-        first = round(share * len(layers))
-        model = _with_int8_layers(network, layers[first], pixels) if first < len(layers) else _copy(network)
+    example = pixels[:1].astype(np.float32)
+    fp32_ms = latency_ms(open_session(network), example)
+
+    def finished(model: onnx.ModelProto, int8_share: float) -> Quantised:
         _pack_weights(model)
         # Rounding shifts each class's logit by a steady amount, which is easy to take back.
         shift = expected - _mean_log_probabilities(model, pixels)
         _add_to_logits(model, shift - shift.mean())
-        yield Quantised(model, 1 - first / max(1, len(layers)))
+        return Quantised(model, int8_share)
+
+    shares = _FLOAT_SHARES[1:] if depthwise else _FLOAT_SHARES
+    for first in sorted({int(share * len(layers)) for share in shares if layers}):
+        reporter.advance("Calibrating int8", 0, None)
+        model = _with_int8_layers(network, layers[first], pixels)
+        int8_share = 1 - first / len(layers)
+        if (speedup := fp32_ms / latency_ms(open_session(model), example)) < _MIN_SPEEDUP:
+            reporter.note(
+                f"Int8 in {int8_share:.0%} of the layers has {speedup:.2f}x the speed of fp32 on this CPU, which is "
+                "not worth its errors."
+            )
+            break
+        yield finished(model, int8_share)
+    yield finished(_copy(network), 0.0)
 
 
 def _layers(model: onnx.ModelProto, operators: tuple[str, ...] = ("Conv", "MatMul")) -> list[onnx.NodeProto]:
     """Return the nodes that multiply by float weights, from the input on. The classifier itself is a Gemm."""
-    weights = {each.name for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
+    floats = (each for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT)
+    weights = {each.name for each in floats if len(each.dims) > 1}
     return [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
 
 
@@ -66,7 +87,9 @@ def _with_int8_layers(network: onnx.ModelProto, first: onnx.NodeProto, pixels: N
 
     feeds = ({PIXELS: crop[None].astype(np.float32)} for crop in pixels)
     with tempfile.TemporaryDirectory(prefix="nslabels-") as folder, quiet_libraries():
-        onnx.save(network, Path(folder, "float.onnx"))
+        onnx.save(
+            _with_rounded_weights(network, [node for node in chosen if node in layers]), Path(folder, "float.onnx")
+        )
         quantization.quantize_static(
             Path(folder, "float.onnx"),
             Path(folder, "int8.onnx"),
@@ -90,6 +113,38 @@ def _with_int8_layers(network: onnx.ModelProto, first: onnx.NodeProto, pixels: N
     return model
 
 
+def _with_rounded_weights(network: onnx.ModelProto, layers: list[onnx.NodeProto]) -> onnx.ModelProto:
+    """Return a copy in which these layers' weights are on the quantiser's grid already, so that it rounds nothing."""
+    model = _copy(network)
+    operators = {layer.input[1]: layer.op_type for layer in layers}
+    for tensor in model.graph.initializer:
+        if tensor.name in operators:
+            steps, scale = _quantised(numpy_helper.to_array(tensor), operators[tensor.name], _REDUCED_RANGE)
+            tensor.CopyFrom(numpy_helper.from_array(steps * scale, tensor.name))
+    return model
+
+
+def _quantised(weights: Weights, operator: str, largest: int) -> tuple[Weights, Weights]:
+    """Return whole numbers from `-largest` to `largest`, and each output channel's scale to multiply them by.
+
+    Neighbouring pixels are alike, so what harms a convolution is the sum of the rounding errors in each kernel. So the
+    weights that are closest to a tie are rounded the other way, until that sum is within half a step. A layer with no
+    kernel gets the same over all of its inputs.
+    """
+    if operator == "MatMul":  # whose outputs are its last axis
+        steps, scale = _quantised(weights.T, "Gemm", largest)
+        return steps.T, scale.T
+    scale = np.abs(weights).max(tuple(range(1, weights.ndim)), keepdims=True).clip(1e-30) / largest
+    kernel = weights[0, 0].size
+    exact = (weights / scale).reshape(-1, kernel if kernel > 1 else weights.shape[1])
+    errors = exact - exact.round()
+    excess = errors.sum(1, keepdims=True).round()
+    direction = np.sign(excess)
+    ranks = np.argsort(-errors * direction, axis=1).argsort(axis=1)
+    steps = exact.round() + direction * (ranks < np.abs(excess))
+    return steps.reshape(weights.shape), scale
+
+
 def _pack_weights(model: onnx.ModelProto) -> None:
     """Store the float layers' weights in 8 bits. A runtime turns them back once, when it loads the file."""
     graph = model.graph
@@ -97,10 +152,8 @@ def _pack_weights(model: onnx.ModelProto) -> None:
     unpacking = []
     for tensor in [each for each in graph.initializer if each.name in layers and np.prod(each.dims) >= _MIN_PACKED]:
         name = tensor.name
-        values = numpy_helper.to_array(tensor)
-        inputs_axes = (values.ndim - 2,) if layers[name].op_type == "MatMul" else tuple(range(1, values.ndim))
-        scale = np.abs(values).max(inputs_axes, keepdims=True).clip(1e-30) / 127
-        tensor.CopyFrom(numpy_helper.from_array((values / scale).round().astype(np.int8), f"{name}_int8"))
+        steps, scale = _quantised(numpy_helper.to_array(tensor), layers[name].op_type, 127)
+        tensor.CopyFrom(numpy_helper.from_array(steps.astype(np.int8), f"{name}_int8"))
         graph.initializer.append(numpy_helper.from_array(scale, f"{name}_step"))
         unpacking += [
             helper.make_node("Cast", [f"{name}_int8"], [f"{name}_steps"], to=onnx.TensorProto.FLOAT),

@@ -31,7 +31,7 @@ def by_timm(folder):
 
     @torch.no_grad()
     def say(images, among=slice(None)):
-        pixels = torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 255
+        pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 255
         return names[among][network((pixels - 0.5) / 0.25)[:, among].argmax(1).numpy()]
 
     return say

@@ -40,7 +40,9 @@ def eval(result: Evaluation) -> Commands:
         columns = zip(*([name, *cells] for name, cells in grid.rows), strict=True)
         print_table(pa.table(list(map(list, columns)), names=["", *grid.models]))
         print(grid.footnote)
-    return [["status"]]
+    if result.split not in ("val", "test"):  # then nothing was stored, and there may be no store
+        return []
+    return [["sql", "FROM predictions WHERE NOT correct ORDER BY conf DESC"]]
 
 
 def predict(result: Predicted) -> Commands:

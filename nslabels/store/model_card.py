@@ -68,7 +68,8 @@ def _usage(model: Model) -> str:
         "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
         'classes = model.pretrained_cfg["label_names"]',
     ]
-    return "\n".join(["```python", *lines, "```"])
+    commands = "`nslabels predict IMAGES --model THIS_FOLDER` classifies images with it. In timm:"
+    return "\n".join([commands, "", "```python", *lines, "```"])
 
 
 def _classes(names: list[str]) -> str:

@@ -6,13 +6,15 @@ from typing import Annotated
 import typer
 
 from benchmarks.common import photos_in
-from benchmarks.speed import host, images, rows, wide
-from benchmarks.speed.loaders import DEVICE
+from benchmarks.speed import cpu, host, images, rows, wide
+from benchmarks.speed.loaders import DEVICE, GPU
 from nslabels.threads import cores
 from nslabels.vision.device import pick_precision
 
 _PARTS = [host.host, images.infer, images.others, images.train, images.small, rows.query, rows.drift, rows.largest]
 PARTS = {part.__name__: part for part in [*_PARTS, wide.startup, wide.wide]}
+if not GPU:
+    PARTS = cpu.PARTS | PARTS
 
 
 def main(
@@ -23,7 +25,8 @@ def main(
     """Time nslabels and its peers on the same data, each in a fresh process, and print the ratios."""
     if unknown := set(parts or ()) - PARTS.keys():
         raise typer.BadParameter(f"There is no part {', '.join(unknown)}.")
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "timm", "pylance", "duckdb"))
+    names = ["torch", "timm", "pylance", "duckdb", *([] if GPU else ["openvino"])]
+    libraries = ", ".join(f"{name} {version(name)}" for name in names)
     print(f"{DEVICE} in {pick_precision('auto', DEVICE)}, {cores()} {platform.machine()} cores; {libraries}")
     for name in parts or PARTS:
         PARTS[name](photos_in(photos), scale)

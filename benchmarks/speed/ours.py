@@ -17,6 +17,12 @@ def infer(**options: Any) -> Ticks:
     return ticks
 
 
+def embed(**options: Any) -> Ticks:
+    ticks: Ticks = []
+    tick(ticks, nslabels.embed(**options, progress=_following("Embedding", ticks)).images)
+    return ticks
+
+
 def train(**options: Any) -> Ticks:
     ticks: Ticks = []
     result = nslabels.train("manifest.lance", **options, progress=_following("Training", ticks))

@@ -17,7 +17,8 @@ import resource, subprocess, sys, time
 started = time.time()
 output = subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE).stdout
 print(output.decode().splitlines()[-1] if output.strip() else "")
-print(started, time.time(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(started, time.time(), usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 """
 
 
@@ -29,6 +30,7 @@ class Failed(SystemExit):
 class Timing:
     started: float
     seconds: float  # of the whole process
+    cpu_seconds: float
     gigabytes: float
     last_line: str
 
@@ -61,8 +63,8 @@ def _process(*words: object) -> Timing:
     if done.returncode:
         raise Failed(done.stderr)
     last_line, figures = done.stdout.splitlines()
-    started, ended, kilobytes = map(float, figures.split())
-    return Timing(started, ended - started, kilobytes * 1024 / 1e9, last_line)
+    started, ended, cpu_seconds, kilobytes = map(float, figures.split())
+    return Timing(started, ended - started, cpu_seconds, kilobytes * 1024 / 1e9, last_line)
 
 
 def tick(ticks: Ticks, done: int) -> None:

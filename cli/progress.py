@@ -1,14 +1,13 @@
 """Progress and notices, on stderr."""
 
 import sys
-from datetime import timedelta
 from time import monotonic
 
 from rich import progress
 from rich.console import Console
 
 from nslabels.errors import printable
-from nslabels.progress import Notice, Progress
+from nslabels.progress import Notice, Progress, Rates
 
 _LOG_SECONDS = 15
 
@@ -28,8 +27,8 @@ class ProgressBars:
             disable=not sys.stderr.isatty(),
         )
         self._row = self._bar.add_task("", figures="", visible=False)
-        # For each task under way: when it began, how much was done then, and when it was last logged.
-        self._begun: dict[str, tuple[float, int, float]] = {}
+        self._rates = Rates()
+        self._logged: dict[str, float] = {}  # when each task under way was last written to the log
 
     def __enter__(self) -> "ProgressBars":
         if not self._bar.disable:
@@ -45,11 +44,8 @@ class ProgressBars:
             self._console.print(printable(event.text))
             return
         now = monotonic()
-        began, before, logged = self._begun.setdefault(event.task, (now, event.done, now))
-        figures = f"{event.done:,}" + (f"/{event.total:,}" if event.total else "")
-        if rate := (event.done - before) / max(now - began, 1e-9):
-            left = f"{timedelta(seconds=round((event.total - event.done) / rate))} left" if event.total else ""
-            figures += f"  {rate:,.{int(rate < 100)}f} images/s  {left}  {printable(event.detail)}"
+        logged = self._logged.setdefault(event.task, now)
+        figures = self._rates.describe(event, now)
         finished = event.done == event.total
         self._bar.update(
             self._row,
@@ -61,6 +57,6 @@ class ProgressBars:
         )
         if self._bar.disable and now - logged > _LOG_SECONDS:
             self._console.print(f"{printable(event.task)}: {figures}".rstrip())
-            self._begun[event.task] = began, before, now
+            self._logged[event.task] = now
         if finished:
-            del self._begun[event.task]
+            del self._logged[event.task]

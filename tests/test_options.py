@@ -11,7 +11,7 @@ import pytest
 
 import nslabels
 from helpers import rows, snapshot
-from nslabels import NslabelsError
+from nslabels import NslabelsError, progress
 from nslabels.options.base import COMMANDS, declarations
 from nslabels.options.training import RunOptions, TrainOptions, to_toml
 
@@ -62,6 +62,16 @@ print("torch" in sys.modules)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["nslabels", nslabels.__version__, "0", "1", "1", "False"]
     assert "--hflip must be from 0 to 1, not 2.0" in done.stderr and not snapshot()
+
+
+def test_in_a_notebook_a_call_shows_its_progress_and_notices(taught, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr(progress, "_NOTEBOOK_SECONDS", 0)
+    result = nslabels.train(steps=2, batch_size=4, model="nsnet16")
+    shown = capsys.readouterr().err
+    assert "Training: 4/8" in shown and result.notes[0] + "\n" in shown
+    nslabels.train(steps=2, batch_size=4, model="nsnet16", progress=None)
+    assert not capsys.readouterr().err
 
 
 def test_what_is_given_beside_a_config_file_wins_even_if_it_is_the_default():

@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import wraps
@@ -22,7 +23,7 @@ from typing import (
 )
 
 from nslabels.errors import NslabelsError, listing, require
-from nslabels.progress import Callback
+from nslabels.progress import Callback, NotebookProgress
 
 Location = str | os.PathLike[str]
 
@@ -149,7 +150,12 @@ class Options:
         Option("A folder or s3://. Default: $NSLABELS_STORE, else ./nslabels.db.", metavar="URI", incidental=True),
     ] = None
     progress: Annotated[
-        Callback | None, Option("Called with each `Progress` and `Notice`.", only="python", incidental=True)
+        Callback | None,
+        Option(
+            "Called with each `Progress` and `Notice`. Default: in a notebook they are printed.",
+            only="python",
+            incidental=True,
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -212,7 +218,10 @@ def command[**Parameters, Declared: Options, Result](
 
         @wraps(function, assigned=("__module__", "__name__", "__qualname__"))
         def public(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-            return function(kind.from_given(signature.bind(*arguments, **keywords).arguments))
+            given = signature.bind(*arguments, **keywords).arguments
+            if "ipykernel" in sys.modules:
+                given.setdefault("progress", NotebookProgress())
+            return function(kind.from_given(given))
 
         described = "".join(f"\n    {each.name}: {each.help}" for each in declared)
         public.__doc__ = f"{inspect.getdoc(kind)}\n\nArgs:{described}"

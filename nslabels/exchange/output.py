@@ -17,10 +17,11 @@ from PIL import Image
 from nslabels import fs
 from nslabels.errors import require
 from nslabels.io import cells, decode, table_writer
+from nslabels.io.image_files import read_file
 from nslabels.io.paths import is_image_path
 from nslabels.limits import BadImage
 from nslabels.store.failures import Failure
-from nslabels.store.reader import File, read_file
+from nslabels.store.reader import File
 
 # What would lead out of the folder, hide a file, or be refused on Windows.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$')

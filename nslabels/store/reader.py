@@ -1,6 +1,5 @@
 """Getting images' bytes back, from where they lie or from the store, and checking that they are the same."""
 
-import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels import fs
-from nslabels.errors import NslabelsError, first_line
 from nslabels.io.decode import content_hash, examine
-from nslabels.limits import BadImage, check_bytes
+from nslabels.io.image_files import read_file
+from nslabels.limits import BadImage
 from nslabels.store import crops, tables
 from nslabels.store.failures import Failure
 from nslabels.store.images import Images
@@ -131,35 +130,3 @@ def fetch(row: dict[str, Any], whites: Mapping[int, Whites]) -> File | Failure:
     if content_hash(data) != row["hash"]:
         return Failure(path, "has changed since it was added: add its folder again", image)
     return File(image, path, data, row["width"], row["height"], row["plain"], whites[row["root"]])
-
-
-def read_file(path: str) -> bytes:
-    try:
-        if fs.is_remote(path):
-            with fs.reading(path) as stream:
-                check_bytes(stream.size())
-                return bytes(stream.read())
-        return _read_local(path)
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _read_local(path: str) -> bytes:
-    """Return a file's bytes in four system calls. `open` and `read` make twice as many, for every image of a job."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        size = os.fstat(descriptor).st_size
-        check_bytes(size)
-        data = os.read(descriptor, size)
-        while len(data) < size and (more := os.read(descriptor, size - len(data))):  # as a network mount may need
-            data += more
-        return data
-    finally:
-        os.close(descriptor)
-
-
-def unreadable(path: str, error: OSError) -> Exception:
-    """Return the error to raise. A server that fails says nothing about the image, so that stops the job."""
-    if fs.is_remote(path) and not isinstance(error, FileNotFoundError):
-        return NslabelsError(f"Can't read {path}: {first_line(error)} Run the same command again to carry on.")
-    return BadImage(f"can't be read: {os.strerror(error.errno or 0)}")

@@ -72,7 +72,7 @@ def test_confidence_is_about_the_accuracy(noise):
 def test_held_out_scores_are_those_of_a_refit_without_the_fold():
     features, labels = clusters([6] * 3)
     folds = ensemble._folds(labels)
-    found = ensemble._fit(features, labels, 3, 0.3, None, folds, 0).held_out
+    found = ensemble._fit(features, labels, 3, None, folds, ensemble.Setting([1], 0, 0.3)).held_out
     others = np.setdiff1d(np.arange(len(labels)), folds[0])
     refit = Ridge(0.3, fit_intercept=False).fit(features[others], np.eye(3)[labels[others]] - 1 / 3)
     ours = found[: len(folds[0])] - found[: len(folds[0])].mean(1, keepdims=True)

@@ -23,6 +23,15 @@ _NAME_REACH = 0.6
 _USUAL_NAME_SCALE = 0.5
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What the labels have chosen. Choosing costs about nine tenths of a fit."""
+
+    weights: list[float]  # of the layers
+    reach: float
+    penalty: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class SampleLabels:
     """The ensemble's answer for a sample of images."""
@@ -30,6 +39,7 @@ class SampleLabels:
     probabilities: Matrix  # (n, classes), calibrated by cross-validation
     held_out: Matrix  # (labelled, classes): each labelled image's while it was left out, or NaN if it never was
     uses_pool: bool
+    setting: Setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +49,7 @@ class _Candidate:
     logits: Matrix  # for the whole sample
     held_out: Matrix  # log-probabilities, for the rows of the folds in turn
     losses: Matrix  # the negative log-likelihood of their labels
-    reach: float
+    setting: Setting
 
 
 def make_layers(raw: list[Matrix], classes: int) -> list[Layer]:
@@ -47,23 +57,31 @@ def make_layers(raw: list[Matrix], classes: int) -> list[Layer]:
     return [Layer(features, width) for features in raw]
 
 
-def label_sample(layers: list[Layer], labels: Labels, classes: int, names: Matrix | None = None) -> SampleLabels:
-    """Label a sample of images, of which the first have `labels`. `names` is the result of `refine_names`, if any."""
-    weights = layer_weights([layer.features[: len(labels)] for layer in layers], labels, classes)
+def label_sample(
+    layers: list[Layer], labels: Labels, classes: int, names: Matrix | None = None, setting: Setting | None = None
+) -> SampleLabels:
+    """Label a sample of images, of which the first have `labels`. `names` is the result of `refine_names`, if any.
+
+    With the `setting` of an earlier answer, none is chosen again.
+    """
+    labeled = [layer.features[: len(labels)] for layer in layers]
+    weights = setting.weights if setting else layer_weights(labeled, labels, classes)
     used = [(layer, np.float32(math.sqrt(weight))) for layer, weight in zip(layers, weights, strict=True) if weight]
     folds = _folds(labels)
     best = None
-    for reach in _REACHES if folds else _REACHES[:1]:
+    for reach in [setting.reach] if setting else _REACHES if folds else _REACHES[:1]:
         parts = list(map_ahead(lambda each: each[1] * unit(each[0].smooth(each[0].features, reach)), used, cores()))  # noqa: B023
         features = np.hstack([*parts, np.ones((len(parts[0]), 1), np.float32)])
-        for penalty in _PENALTIES if folds else _PENALTIES[:1]:
-            candidate = _fit(features, labels, classes, penalty, names, folds, reach)
+        for penalty in [setting.penalty] if setting else _PENALTIES if folds else _PENALTIES[:1]:
+            candidate = _fit(features, labels, classes, names, folds, Setting(weights, reach, penalty))
             if best is None or _is_clearly_better(candidate, best):
                 best = candidate
     assert best is not None
     held_out = np.full((len(labels), classes), np.nan, np.float32)
     held_out[np.concatenate([labels[:0], *folds])] = np.exp(best.held_out)
-    return SampleLabels(probabilities=softmax(best.logits, 1), held_out=held_out, uses_pool=best.reach > 0)
+    return SampleLabels(
+        probabilities=softmax(best.logits, 1), held_out=held_out, uses_pool=best.setting.reach > 0, setting=best.setting
+    )
 
 
 def refine_names(layer: Layer, logits: Matrix) -> Matrix:
@@ -117,12 +135,12 @@ def _fit(
     features: Matrix,
     labels: Labels,
     classes: int,
-    penalty: float,
     names: Matrix | None,
     folds: list[Labels],
-    reach: float,
+    setting: Setting,
 ) -> _Candidate:
     """Fit ridge regression, and scale its scores and the names' into logits that fit the held-out labels."""
+    penalty = setting.penalty
     x = features[: len(labels)]
     y = _centred_one_hot(labels, classes)
     if len(x) < x.shape[1]:
@@ -152,7 +170,7 @@ def _fit(
         logits=np.tensordot(scales, scores, 1).astype(np.float32),
         held_out=log_probs,
         losses=-log_probs[np.arange(len(rows)), labels[rows]],
-        reach=reach,
+        setting=setting,
     )
 
 

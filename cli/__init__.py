@@ -1,6 +1,8 @@
 """The command line. A command parses its arguments, calls the function of the same name, and renders the result."""
 
+import atexit
 import gc
+import os
 import signal
 import sys
 
@@ -22,10 +24,23 @@ class _NoPandas:
 def script() -> None:
     """Run `main` in a process of its own, with shorter imports. They are most of what a small command takes."""
     gc.set_threshold(200_000)  # imports make many objects and no garbage
-    if "".join(sys.argv[1:2]) in _SQL_ONLY:
+    command = "".join(sys.argv[1:2])
+    if command in _SQL_ONLY:
         sys.meta_path.insert(0, _NoPandas)
     signals.own_process()
-    main()
+    atexit.register(_exit_at_once)  # first, so that it runs after the libraries' own handlers
+    try:
+        main()
+    except BaseException as stop:
+        if command != "predict" or not isinstance(stop, SystemExit) or stop.code:
+            atexit.unregister(_exit_at_once)
+        raise
+
+
+def _exit_at_once() -> None:
+    """End a successful `predict` without freeing torch's modules, which is a quarter of its time for one image."""
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def main() -> None:

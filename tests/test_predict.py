@@ -1,8 +1,11 @@
 """`predict` and `load_model`."""
 
 import csv
+import json
 import os
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -106,6 +109,13 @@ def test_predict_says_what_infer_said_in_every_format_and_changes_nothing_else(t
     written = read_csv("out.csv")
     assert list(written[0]) == ["path", "label", "conf", "error"]
     assert [row["label"] for row in written] == result.rows["label"].to_pylist()
+
+
+def test_the_commands_output_is_whole_though_it_exits_at_once(taught, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    line = [Path(sys.executable).with_name("nslabels"), "predict", "pool/red/00.png", "--json"]
+    (row,) = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)["rows"]
+    assert row["label"] == "red"
 
 
 def test_files_lists_and_archives_are_sources_too(taught):

@@ -19,7 +19,7 @@ from nslabels.vision.onnx_graph import OUTPUT, PIXELS, latency_ms, open_session,
 _FLOAT_SHARES = (0.0, 0.3, 0.6)
 _MIN_SPEEDUP = 1.15  # for which computing in 8 bits is worth its errors
 _REDUCED_RANGE = 64  # the largest weight that onnxruntime gives with `reduce_range`
-_MIN_PACKED = 16_384  # weights in a layer: smaller ones save little, and are often the most sensitive
+_MIN_PACKED = 4096  # weights in a layer: smaller ones save little, and are often the most sensitive
 
 type Weights = NDArray[np.float32]
 

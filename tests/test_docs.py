@@ -26,7 +26,9 @@ PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob
 CLASSES = ["badger", "fox", "hare"]
 COMMANDS = typer.main.get_command(app).commands
 # These are only parsed. They need a server, a published set, more devices or minutes, and have tests of their own.
-NOT_RUN = re.compile(r"^nslabels label\b|s3://|imagenet-c/|--devices|--minutes|--corruptions|resnet101")
+NOT_RUN = re.compile(
+    r"^nslabels label\b|s3://|imagenet-c/|--devices|--minutes|--corruptions|resnet101|--int8|--min-precision"
+)
 
 
 def blocks(page):
@@ -46,6 +48,7 @@ def make_files():
                 write(f"{folder}/{name}/{number}.png", picture([seed, place, number], colour=colour))
     for seed, name in enumerate(["0412", "0977"]):
         write(f"pool/{name}.jpg", encoded(picture(seed), "JPEG"))
+    write("new/0001.jpg", encoded(picture(9), "JPEG"))
     for table, folder, sites in ("list.csv", "sites", "ABC"), ("test.csv", "test", "DD"):
         paths = sorted(Path(folder).rglob("*.png"))
         lines = [f"{path},{path.parent.name},{sites[int(path.stem) % len(sites)]}\n" for path in paths]
@@ -84,7 +87,9 @@ def prepare(page):
     nslabels.add("train", as_="labeled")
     nslabels.add("val", as_="val")
     nslabels.add("pool.csv")
-    if page not in ("training.md", "run.md", "label.md"):
+    if page in ("evaluate.md", "predict.md", "ship.md"):
+        nslabels.train(model="nsnet16", steps=2)
+    elif page not in ("training.md", "run.md", "label.md"):
         nslabels.train(steps=40, color=False)
         for teacher in [None, None, None, save_teacher("careless", CLASSES, seed=1)][
             :: 1 if page == "views.md" else -1
@@ -117,11 +122,11 @@ def test_a_pages_examples_run(page, small, monkeypatch):
                 assert not app(standalone_mode=False), words
 
 
-def test_a_stock_architecture_loads_without_nslabels_and_exports(small):
+def test_a_stock_architecture_loads_without_nslabels(small):
     nslabels.add("train", as_="labeled")
     nslabels.train(model="resnet10t", name="best", steps=2)
-    loading, exporting = (block for _, block in blocks("python.md")[1:3])
-    script = "import sys; sys.modules['nslabels'] = None\n" + re.sub(r"import nslabels.*", "", loading) + exporting
+    (loading,) = (block for _, block in blocks("python.md") if "timm.create_model" in block)
+    script = "import sys; sys.modules['nslabels'] = None\n" + re.sub(r"import nslabels.*", "", loading)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

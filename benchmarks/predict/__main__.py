@@ -45,7 +45,7 @@ def add_photos(folder: Path) -> list[Path]:
 
 def seconds(*words: object, cache: str = "cache") -> float:
     """Return how long a command takes in a new process."""
-    line = [Path(sys.executable).with_name("nslabels"), *map(str, words)]
+    line = [sys.executable, "-m", "nslabels", *map(str, words)]
     start = time.perf_counter()
     subprocess.run(line, check=True, capture_output=True, env=os.environ | {"XDG_CACHE_HOME": os.path.abspath(cache)})
     return time.perf_counter() - start

@@ -166,8 +166,7 @@ def _pack_weights(model: onnx.ModelProto) -> None:
 def _mean_log_probabilities(model: onnx.ModelProto, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     session = open_session(model)
     probs = np.concatenate([session.run(None, {PIXELS: crop[None].astype(np.float32)})[0] for crop in pixels])
-    means: NDArray[np.float32] = np.log(probs.clip(np.finfo(np.float32).tiny)).mean(0)
-    return means
+    return np.asarray(np.log(probs.clip(np.finfo(np.float32).tiny)).mean(0), np.float32)
 
 
 def _add_to_logits(model: onnx.ModelProto, shift: NDArray[np.float32]) -> None:
@@ -180,4 +179,4 @@ def _add_to_logits(model: onnx.ModelProto, shift: NDArray[np.float32]) -> None:
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.ModelProto.FromString(model.SerializeToString())
+    return onnx.load_from_string(model.SerializeToString())

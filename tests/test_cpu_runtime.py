@@ -109,6 +109,26 @@ def test_infer_and_embed_give_torchs_answers(taught):
     assert (embedded.runtime, embedded.images, embedded.notes) == ("openvino", 138, [])
 
 
+_THREE_CONVERSIONS = """
+import torch
+from nslabels.vision import cpu_runtime
+
+class Network(torch.nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
+
+# torch can't export the second, and OpenVINO lacks the operation of the third.
+for forward in lambda x: x + 1, lambda x: x if x.sum() > 0 else -x, lambda x: torch.special.airy_ai(x):
+    try:
+        graph = cpu_runtime.convert(Network(forward), (1, 3, 4, 4), keep=False)
+        cpu_runtime.Runner(graph, "fp32", 1, 1)(torch.zeros(1, 3, 4, 4))
+        print("ran")
+    except Exception:
+        print("failed")
+"""
+
+
 def refuse(*_):
     raise RuntimeError("no such operation")
 
@@ -126,6 +146,12 @@ def test_torch_takes_over_with_a_notice(taught, monkeypatch, method, fault, reas
     (note,) = result.notes
     assert result.runtime == "torch" and note.startswith("Running without OpenVINO") and reason in note
     assert np.max(rows("SELECT tv FROM drift(1, 2)")) < 1e-2
+
+
+def test_no_library_prints_when_a_conversion_works_or_fails():
+    """In a process of its own, since pytest takes over the loggers and the warnings."""
+    done = subprocess.run([sys.executable, "-c", _THREE_CONVERSIONS], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("ran\nfailed\nfailed\n", "")
 
 
 @pytest.fixture
@@ -150,7 +176,8 @@ def test_int8_features_are_close_and_do_not_depend_on_the_job(transformer, monke
     assert nslabels.embed(**transformer).precision == "int8"
     nslabels.add(make_folder(Path("more"), {"blue": 3}, 1))
     monkeypatch.setattr(backend, "_OPENVINO_FROM", np.inf)
-    assert nslabels.embed(**transformer).embedded == 3
+    more = nslabels.embed(**transformer, int8=False)
+    assert more.embedded == 3 and "New ones are in int8 too" in more.notes[0]
     for store, options in {"whole.db": {"int8": True}, "exact.db": {"precision": "fp32", "compile": True}}.items():
         nslabels.add("pool", store=store)
         nslabels.add("more", store=store)
@@ -164,7 +191,9 @@ def test_a_table_in_fp32_gets_no_rows_in_int8(transformer, monkeypatch):
     assert nslabels.embed(**transformer, int8=False).notes == []
     nslabels.add(make_folder(Path("more"), {"blue": 3}, 1))
     result = nslabels.embed(**transformer, int8=True)
-    assert result.embedded == 3 and result.notes == ["The 6 images that had features already keep them, in fp32."]
+    assert result.embedded == 3 and result.precision == "fp32"
+    (note,) = result.notes
+    assert note.startswith("The 6 images that had features already keep them, in fp32.")
 
 
 def test_int8_that_is_too_far_off_or_no_faster_is_dropped(transformer, monkeypatch):

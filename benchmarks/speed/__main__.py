@@ -11,8 +11,9 @@ from benchmarks.speed.loaders import DEVICE, GPU
 from nslabels.threads import cores
 from nslabels.vision.device import pick_precision
 
-_PARTS = [host.host, images.infer, images.others, images.train, images.small, rows.query, rows.drift, rows.largest]
-PARTS = {part.__name__: part for part in [*_PARTS, wide.startup, wide.wide]}
+_IMAGES = [host.host, images.infer, images.others, images.train, images.small]
+_ROWS = [rows.query, rows.drift, rows.correct, rows.exchange, rows.largest]
+PARTS = {part.__name__: part for part in [*_IMAGES, *_ROWS, wide.startup, wide.wide]}
 if not GPU:
     PARTS = cpu.PARTS | PARTS
 

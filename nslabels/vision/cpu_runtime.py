@@ -1,10 +1,10 @@
 """OpenVINO, which runs networks on a CPU: converting one, the cache of conversions, and running batches."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
-import warnings
 from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
@@ -18,13 +18,14 @@ from torch import Tensor, nn
 
 import nslabels
 from nslabels import fs
+from nslabels.vision.libraries import quiet_libraries
 
 type Shape = tuple[int, int, int, int]  # images, channels, height, width
 
 CACHE_BYTES = 2 << 30
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _GRAPH_FILE = "model.xml"  # OpenVINO puts the weights beside it
-_INT8_GROUP = 64  # activations that share a scale: 128 is hardly faster, and a quarter less exact
+INT8_GROUP = 64  # activations that share a scale: 128 is hardly faster, and a quarter less exact
 
 
 @cache
@@ -52,10 +53,13 @@ def _trace(network: nn.Module, shape: Shape) -> Any:
     # `openvino.convert_model` does the same, but reports each call if the caller has imported OpenVINO before us.
     frontend = openvino().frontend.FrontEndManager().load_by_framework("pytorch")
     decoder_class = import_module("openvino.frontend.pytorch.fx_decoder").TorchFXPythonDecoder
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the job checks the result on its own images
+    with torch.no_grad(), quiet_libraries():
         program = torch.export.export(network, (torch.zeros(shape),))
         decoder = decoder_class.from_exported_program(program, dynamic_shapes=False)
-    graph = frontend.convert(frontend.load(decoder))
+        try:
+            graph = frontend.convert(frontend.load(decoder))
+        except openvino().frontend.OpConversionFailure as error:  # whose first line only names a C++ file
+            raise RuntimeError(" ".join(re.findall("(?m)^-- (.*)", str(error))) or str(error)) from error
     graph.reshape(list(shape))
     return graph
 
@@ -110,15 +114,19 @@ def quantized(graph: Any) -> Any:
     """
     graph = graph.clone()
     ops = openvino().opset13
-    for node in graph.get_ops():
-        if node.get_type_name() != "MatMul" or not node.get_attributes()["transpose_b"]:
-            continue
-        weight = node.input_value(1).get_node()
-        if weight.get_type_name() == "Constant":
-            scale = np.abs(weight.data).max(-1, keepdims=True).clip(1e-12) / 127
-            integers = ops.constant(np.rint(weight.data / scale).astype(np.int8))
-            node.input(1).replace_source_output(ops.multiply(ops.convert(integers, "f32"), scale).output(0))
+    for layer in linear_layers(graph):
+        weight = layer.input_value(1).get_node().data
+        scale = np.abs(weight).max(-1, keepdims=True).clip(1e-12) / 127
+        integers = ops.constant(np.rint(weight / scale).astype(np.int8))
+        layer.input(1).replace_source_output(ops.multiply(ops.convert(integers, "f32"), scale).output(0))
     return graph
+
+
+def linear_layers(graph: Any) -> list[Any]:
+    """Return a graph's matrix products with constant weights, which have a row for each output."""
+    products = [node for node in graph.get_ops() if node.get_type_name() == "MatMul"]
+    with_weights = [node for node in products if node.input_value(1).get_node().get_type_name() == "Constant"]
+    return [node for node in with_weights if node.get_attributes()["transpose_b"]]
 
 
 class Runner:
@@ -131,7 +139,7 @@ class Runner:
         steps.input().model().set_layout(openvino().Layout("NCHW"))
         settings = {
             "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": INT8_GROUP,
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": streams,
             "ENABLE_HYPER_THREADING": True,  # the count of threads is the limit, as it is for torch

@@ -71,8 +71,10 @@ def embed(options: EmbedOptions) -> Embedded:
         seconds = time.perf_counter() - started
         ranks.run_on_rank0(table.build_index)
     asked = "int8" if options.int8 else options.precision
-    if had and asked in ("fp32", "int8") and table.record.precision != asked:
-        reporter.note(f"The {had:,} images that had features already keep them, in {table.record.precision}.")
+    kept = table.record.precision
+    if had and kept != asked and (asked in ("fp32", "int8") or (kept == "int8" and options.int8 is False)):
+        new = f" New ones are in {kept} too, so that all can be compared." if kept in ("fp32", "int8") else ""
+        reporter.note(f"The {had:,} images that had features already keep them, in {kept}.{new}")
     count = int(table.has(ids).sum())
     return Embedded(
         model=backbone.name,
@@ -108,7 +110,7 @@ def ensure_features(
     """Return a backbone's features, after making those that `ids` lack: by default the images of every split.
 
     An image that can't be read is recorded as a failure and stays missing, which `FeatureTable.has` tells.
-    `int8` is as for an `Encoder`, so None suits the precision `auto`. Every rank must call this.
+    `int8` is as for an `Encoder`, and counts only for a new table. Every rank must call this.
     """
     ranks.require_same("backbone", backbone.key)
 
@@ -128,9 +130,9 @@ def ensure_features(
         table = features.find(store, backbone.key)
         if table and len(missing) <= len(failed) and failed.issuperset(missing.tolist()):
             return table
-        if table:  # new rows are to be like the first: a table in fp32 stays so, and only one in int8 gets more int8
+        if table:  # new rows are to be like the first, whichever command adds them
             precision = "fp32" if table.record.precision == "fp32" else precision
-            int8 = table.record.precision == "int8" and int8 is not False
+            int8 = table.record.precision == "int8"
         ranks.all_gather(lambda: backbone.network is None)  # if one rank can't load the weights, all get its error
         encoder = Encoder(
             backbone.extractor(),

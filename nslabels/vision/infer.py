@@ -21,7 +21,6 @@ from nslabels.vision.device import pick_precision
 from nslabels.vision.distributed import launch
 from nslabels.vision.label_sources import Teacher
 from nslabels.vision.labelling import Labelled, Labeller
-from nslabels.vision.zero_shot import check_class_names, label_by_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +132,8 @@ def _by_model(labeller: Labeller, options: InferOptions) -> Callable[[], Labelle
 
 def _by_names(labeller: Labeller, options: InferOptions) -> Callable[[], Labelled]:
     """Check the class names and the model that is to read them, and return the function that labels with them."""
+    from nslabels.vision.zero_shot import check_class_names, label_by_names  # only this needs SciPy, which is slow
+
     assert options.classes is not None
     prompts = read_class_prompts(options.classes)
     model = options.teacher or DEFAULT_TEXT_MODEL

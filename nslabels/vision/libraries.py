@@ -1,6 +1,10 @@
 """The compiled libraries that the image path can do without. Each is built for one kind of torch, and may not load."""
 
+import io
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -50,3 +54,16 @@ def resize_kernel() -> Library:
             "The GPU resizes each size of image by itself instead, more slowly. "
             f"Install the version of triton that torch {torch.__version__} asks for.",
         )
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide a converter's warnings, which a user can do nothing about. Its result is checked on real images."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        # When torch.export fails, it prints the graph so far.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -140,6 +140,15 @@ def test_an_int8_file_is_a_third_of_the_size_and_has_its_own_threshold(taught, c
     assert "On 30 val images: 100.0%" in capsys.readouterr().out
 
 
+def test_a_transformers_linear_layers_compute_in_int8(taught, monkeypatch):
+    monkeypatch.setattr(onnx_int8, "_MIN_SPEEDUP", 0)
+    kind = "head on an inner layer"
+    assert nslabels.export(save_kind(kind), "small.onnx", int8=True).int8.layers > 0
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load("small.onnx").graph.node}
+    paths = make_photos()
+    assert total_variation(probabilities("small.onnx", paths), own_librarys_probabilities(kind, paths)).mean() < 0.03
+
+
 def test_where_int8_is_no_faster_only_the_weights_are_stored_so(taught, monkeypatch):
     monkeypatch.setattr(onnx_int8, "_MIN_SPEEDUP", np.inf)
     result = nslabels.export("small.onnx", int8=True)

@@ -1,11 +1,7 @@
 """A classifier as one ONNX graph: uint8 RGB images of any size go in, and probabilities come out."""
 
-import logging
 import os
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +10,7 @@ import torch
 from torch import nn
 
 from nslabels.errors import NslabelsError, first_line, require
+from nslabels.vision.libraries import quiet_libraries
 from nslabels.vision.models import Classifier
 from nslabels.vision.preprocessing import CENTER_FLOOR, LONGEST_RESIZE, Normalize, Preprocessing
 
@@ -181,15 +178,3 @@ def _remove_annotations(message: Any) -> None:
         elif field.message_type:
             for part in [value] if hasattr(value, "ListFields") else value:
                 _remove_annotations(part)
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hide the converters' warnings, which a user can do nothing about. The result is checked on real images."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from nslabels.progress import Reporter
-from nslabels.vision.onnx_graph import OUTPUT, PIXELS, latency_ms, open_session, quiet_libraries, runtime
+from nslabels.vision.libraries import quiet_libraries
+from nslabels.vision.onnx_graph import OUTPUT, PIXELS, latency_ms, open_session, runtime
 
 # The share of the layers, from the input on, that still compute in floating point. Early layers lose the most.
 _FLOAT_SHARES = (0.0, 0.3, 0.6)

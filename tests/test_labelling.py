@@ -11,6 +11,7 @@ from test_embed import ensure, save_backbone
 import nslabels
 from helpers import CLASSES, CPU, make_folder, rows, save_teacher, snapshot, stored_probabilities, timm_probabilities
 from nslabels import NslabelsError
+from nslabels.heads import ensemble
 from nslabels.progress import Reporter
 from nslabels.store import Store, model_files
 from nslabels.store.images import Images
@@ -123,7 +124,7 @@ def test_an_iteration_is_reused_only_while_it_has_all_that_is_asked(taught):
     assert Store.open().iteration().images_version == Images(Store.open()).version
 
 
-def test_class_names_alone_label_the_pool_as_open_clip_does(tmp_path, monkeypatch, decoded):
+def test_class_names_alone_label_the_pool_starting_from_open_clips_answers(tmp_path, monkeypatch, decoded):
     from PIL import Image
     from test_open_clip import open_clip, save_open_clip, torch
 
@@ -134,6 +135,8 @@ def test_class_names_alone_label_the_pool_as_open_clip_does(tmp_path, monkeypatc
     assert result.images == 12
 
     decoded.clear()
+    # Or an image's neighbours in the pool could change its label.
+    monkeypatch.setattr(ensemble, "refine_names", lambda _, logits: 50 * np.eye(3, dtype="f")[logits.argmax(1)])
     Path("classes.txt").write_text("c0: a wide river\nc1: fields\nc2: an ankle boot\n")
     nslabels.infer(classes="classes.txt", teacher="clip")
     assert not decoded

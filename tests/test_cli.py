@@ -67,7 +67,7 @@ def test_the_other_commands_print_their_results(taught, run):
         ("report", "Wrote report.html"),
         ("export latest out.csv", "Wrote 120 rows"),
         ("import out.csv", "Wrote iteration 3"),
-        ("correct fixes.csv", "Recorded 1 labels"),
+        ("correct fixes.csv", "Recorded 1 label "),
         ("retire pool/green", "Retired 30"),
     ]:
         assert expected in run(f"nslabels {line}")

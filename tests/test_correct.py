@@ -190,7 +190,7 @@ def test_undo_takes_back_a_whole_table_and_restores_true_labels(guessed):
     for batch, message in [(None, "nothing to undo"), (2, "undone already"), (1, "release"), (99, "no batch 99")]:
         with pytest.raises(NslabelsError, match=message):
             nslabels.undo(batch)
-    nslabels.undo(5)
+    nslabels.undo(result.redo + 1)
     assert state() == states[1]
 
 

@@ -114,7 +114,6 @@ def test_a_local_store_follows_images_on_s3(bucket, monkeypatch):
         raise OSError("AWS Error SLOW_DOWN")
 
     with monkeypatch.context() as patch, pytest.raises(NslabelsError, match=r"SLOW_DOWN.*again"):
-        patch.setattr(fs, "reading", outage)
         patch.setattr(s3, "read", outage)
         nslabels.infer(teacher="nslabels.db/models/teacher", store="moved.db")
     assert rows("FROM failures", store="moved.db") == []
@@ -139,6 +138,8 @@ def test_an_image_takes_one_request_and_throttling_is_waited_out(bucket, monkeyp
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "7")  # so that the listing has several pages
     assert nslabels.add(f"{bucket}/our data/val", as_="val", store="new.db").added == 30
     assert Counter(requests.values()) == {1: 27, 6: 3}
+    requests.clear()
+    assert nslabels.verify(images=True, store="new.db").ok and Counter(requests.values()) == {1: 27, 6: 3}
 
 
 @pytest.mark.parametrize(

@@ -97,3 +97,12 @@ def test_rows_are_found_by_id_in_any_order():
     found = tables.ById(table).take(np.array([12, 0, 4, 12, 3, 99, 5]), ["twice"])
     assert found["twice"].to_pylist() == [24, 0, None, 24, 6, None, 10]
     assert tables.ById(table).take(np.array([7]), ["twice"])["twice"].to_pylist() == [None]
+
+
+def test_a_moved_store_never_reads_a_strangers_folder_of_the_same_name():
+    nslabels.add(make_folder("ours/pool", {"a": 3}), store="ours/store")
+    make_folder("theirs/pool", {"a": 3}, seed=1)
+    shutil.move("ours/store", "theirs/store")
+    assert nslabels.verify(images=True, store="theirs/store").ok
+    assert nslabels.add("theirs/pool", store="theirs/store").added == 3
+    assert rows("SELECT count(DISTINCT hash) FROM images", store="theirs/store") == [(6,)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nslabels.cli.output import QUERY, Commands, print_table
-from nslabels.errors import listing, printable
+from nslabels.errors import counted, listing, printable
 
 if TYPE_CHECKING:
     from nslabels.decisions.classes import Classes
@@ -25,30 +25,33 @@ _AFTER_CLASS_CHANGE = {
 def correct(result: Corrected) -> Commands:
     recorded, took_back = ("Would record", "take back") if result.dry_run else ("Recorded", "took back")
     print(
-        f"{recorded} {result.labeled:,} labels and {result.rejected:,} rejections, and {took_back} "
-        f"{result.withdrawn:,} earlier corrections. {result.unchanged:,} rows changed nothing."
+        f"{recorded} {counted(result.labeled, 'label')} and {counted(result.rejected, 'rejection')}, and {took_back} "
+        f"{counted(result.withdrawn, 'earlier correction')}. {counted(result.unchanged, 'row')} changed nothing."
     )
     if result.cleared:
-        print(f"{result.cleared:,} images are not near-copies after all.")
+        print(f"Cleared {counted(result.cleared, 'image')} of being a near-copy.")
     _print_undo(result.batch)
     return [] if result.dry_run else [["sql", "FROM corrections"], QUERY]
 
 
 def undo(result: Undone) -> Commands:
-    counts = [f"{count:,} {action} taken back" for action, count in result.taken_back.items()]
-    counts += [f"{count:,} {action} restored" for action, count in result.restored.items()]
+    counts = [f"{counted(count, f'{action} decision')} taken back" for action, count in result.taken_back.items()]
+    counts += [f"{counted(count, f'{action} decision')} restored" for action, count in result.restored.items()]
     print(f"{'Would undo' if result.dry_run else 'Undid'} batch {result.batch} ({result.command}): {listing(counts)}.")
+    if result.redo is not None:
+        print(f"`nslabels undo {result.redo}` redoes it.")
     return []
 
 
 def retire(result: Retired) -> Commands:
-    print(f"{'Would retire' if result.dry_run else 'Retired'} {result.retired:,} pool images.")
+    print(f"{'Would retire' if result.dry_run else 'Retired'} {counted(result.retired, 'pool image')}.")
     _print_undo(result.batch)
     return [] if result.dry_run else [QUERY]
 
 
 def release(result: Released) -> Commands:
-    print(f"{'Would release' if result.dry_run else 'Released'} {result.released:,} {result.from_} images.")
+    images = counted(result.released, f"{result.from_} image")
+    print(f"{'Would release' if result.dry_run else 'Released'} {images}.")
     _print_undo(result.batch)
     return [] if result.dry_run else [["status"]]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nslabels.cli.output import Commands, print_table
+from nslabels.errors import counted, listing
 
 if TYPE_CHECKING:
     from nslabels.maintenance.gc import Collected
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def verify(result: Verified) -> Commands:
-    print("Checked " + ", ".join(f"{count:,} {what}" for what, count in result.checked.items() if count) + ".")
+    print(f"Checked {listing(counted(count, what[:-1]) for what, count in result.checked.items() if count)}.")
     if result.ok:
         print("Nothing is damaged.")
     else:

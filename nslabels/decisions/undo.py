@@ -1,7 +1,7 @@
 """`undo`: take back one command's decisions, whole."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,6 +24,7 @@ class Undone:
     taken_back: dict[str, int]  # decisions, by action
     restored: dict[str, int]  # those that the batch had itself taken back
     dry_run: bool
+    redo: int | None = None  # the batch that records this, which can be undone in turn
 
 
 def undo(options: UndoOptions) -> Undone:
@@ -56,11 +57,11 @@ def undo_batch(
 
     if dry_run:
         plan(Images(store))
-    else:
-        revise(store, plan)
-        if decisions.HOLD_OUT in results[-1].taken_back | results[-1].restored:
-            find_near_copies(store, reporter or Reporter())
-    return results[-1]
+        return results[-1]
+    redo = revise(store, plan).batch
+    if decisions.HOLD_OUT in results[-1].taken_back | results[-1].restored:
+        find_near_copies(store, reporter or Reporter())
+    return replace(results[-1], redo=redo)
 
 
 def undo_decisions(store: Store, numbers: list[int] | tables.Ids) -> int | None:

@@ -1,6 +1,7 @@
 """Finding the image that each row of a table names."""
 
 import os
+import re
 import unicodedata
 from functools import cache
 from pathlib import Path
@@ -17,14 +18,14 @@ from nslabels.store.connection import Connection, define
 from nslabels.store.images import GONE, SCHEMA, Images, prefixes, search_keys
 
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
-_MAX_LOOKED_UP = 10_000  # rows: for more, one join with all the images is quicker
+_MAX_LOOKED_UP = 30_000  # spellings of paths: for more, one join with all the images is quicker
 
 
 class Matcher:
     """This gathers a table's rows in DuckDB, which can spill, as `given` with `line`, `written` and `path`.
 
     It defines `every_image`, and `images` without those that have gone. Given `only` a few paths, those two hold just
-    the images with the same file names.
+    the images that they may name.
     """
 
     def __init__(
@@ -40,8 +41,11 @@ class Matcher:
         self._reader = reader
         self._root = root
         self._base: str | None = None
-        self._narrowed = only is not None and len(only) <= _MAX_LOOKED_UP and images.count > 0 and images.has_log
-        self._define_images(_namesakes(images, only) if self._narrowed else images.stored)
+        self._narrowed = False
+        if only is not None and images.count and images.has_log:
+            bases = _bases(images, reader.path, root)
+            self._narrowed = len(only) * len(bases) <= _MAX_LOOKED_UP
+        self._define_images(_with_same_endings(images, only, bases) if self._narrowed else images.stored)
 
     def add(self, rows: pa.Table, values: dict[str, object]) -> None:
         """Take a batch of the table, with further columns of `values`."""
@@ -111,22 +115,28 @@ class Matcher:
               AND line IN (SELECT line FROM matched WHERE id IS NULL)""")
 
 
-def _namesakes(images: Images, written: pa.ChunkedArray) -> pa.Table:
-    """Return the images that may have the file names of these paths."""
-    names = set()
-    for path in written.unique().to_pylist():
-        name = os.path.basename(os.path.normpath(path.replace("\\", "/")))
-        parts = name.split("#")  # an archive's own name is part of its root
-        endings = ["#".join(parts[start:]) for start in range(len(parts))]
-        names.update(endings, *([unicodedata.normalize(form, text) for text in endings] for form in _FORMS))
-    positions = tables.positions_of(images.table, {"_name_key": search_keys(pa.array(names)).unique()})
+def _with_same_endings(images: Images, written: pa.ChunkedArray, bases: list[str]) -> pa.Table:
+    """Return the images that these paths may name: those whose path below their root is the end of one."""
+    spellings = written.unique().to_pylist()
+    for base in bases:
+        spellings += paths.absolute(written, base).to_pylist()
+    endings = set()
+    for path in {*spellings, *(unicodedata.normalize(form, path) for path in spellings for form in _FORMS)}:
+        endings.update(path[mark.end() :] for mark in re.finditer("^|[/#]", path))
+    positions = tables.positions_of(images.table, {"_name_key": search_keys(pa.array(endings)).unique()})
     return tables.take(images.table, positions, ["id", "root", "path", "split", "hash"])
+
+
+def _bases(images: Images, table: Path, root: Location | None) -> list[str]:
+    """Return the folders that a table's relative paths may start from."""
+    added = [] if root else map(paths.unslashed, prefixes(images.store))
+    return list(dict.fromkeys([*paths.candidate_bases(table, root), *added]))
 
 
 def base_in_store(db: Connection, images: Images, written: pa.ChunkedArray, table: Path, root: Location | None) -> str:
     """Return the folder that relative paths start from, going by the images in the store. It may be an added one."""
     usual = paths.candidate_bases(table, root)
-    bases = list(dict.fromkeys(usual + ([] if root else [paths.unslashed(p) for p in prefixes(images.store)])))
+    bases = _bases(images, table, root)
     sample = paths.sample_paths(written)
     tries = [pa.table({"base": pa.repeat(base, len(sample)), "path": paths.absolute(sample, base)}) for base in bases]
     db.register("_tries", pa.concat_tables(tries))

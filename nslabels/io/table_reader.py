@@ -14,7 +14,6 @@ import pyarrow.parquet
 
 from nslabels.errors import NslabelsError, first_line, listing, require
 from nslabels.io import cells, excel, headers, json_tables
-from nslabels.io.class_files import read_classes as read_classes
 from nslabels.io.headers import Header, Row, column_key
 from nslabels.io.paths import is_image_path
 from nslabels.io.text import InputFile, parse_json
@@ -249,9 +248,6 @@ class TableReader:
         while some := list(islice(rows, min(size, 100_000))):
             texts = (pa.array([row[place] or None for _, row in some], pa.string()) for place in places)
             yield pa.table([*map(cells.unguarded, texts), [line for line, _ in some]], names=[*columns, LINE])
-
-
-Sheet = TableReader
 
 
 def open_parquet(file: InputFile) -> Any:

@@ -85,7 +85,7 @@ class SqlOptions(Options):
     """Run one read-only SQL statement.
 
     The relations are images, labels, latest, drift(a, b), manifest, classes, iterations, models, manifests, runs,
-    metrics, predictions, robustness, corrections and failures.
+    metrics, predictions, robustness, corrections, decisions, label_issues and failures.
     """
 
     examples = ('nslabels sql "SELECT label_a, label_b, count(*) FROM drift(1, 2) WHERE flipped GROUP BY ALL"',)

@@ -9,10 +9,7 @@ import pyarrow as pa
 
 from nslabels.errors import listing, require
 from nslabels.io.class_files import ClassTable
-from nslabels.io.labels import LABEL_COLUMNS
 from nslabels.options.images import Split
-
-LABEL_NAMES = LABEL_COLUMNS
 
 
 @dataclass(slots=True)

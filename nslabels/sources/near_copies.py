@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nslabels.limits import BadImage
@@ -17,7 +18,7 @@ from nslabels.progress import Reporter
 from nslabels.sources.image_match import THUMBNAIL_SIDE, Picture, is_faint, is_same_picture, standardised, thumbnail
 from nslabels.store import Store, tables
 from nslabels.store.failures import Failure
-from nslabels.store.images import GONE, Images
+from nslabels.store.images import GONE, HELD_OUT, Images
 from nslabels.store.labels import RowBuffer
 from nslabels.store.reader import File, ImageReader, Reader
 from nslabels.store.revision import mark_near_copies
@@ -31,7 +32,6 @@ Read = Callable[[Ids], list[File | Failure]]  # it is given ascending ids, and a
 THUMBNAILS = "thumbnails"
 SCAN = "near_copy_scan"
 
-_HELD_OUT = f"split IN ('val', 'test') OR (split = '{GONE}' AND last_split IN ('val', 'test'))"
 _OTHERS = f"split NOT IN ('val', 'test', '{GONE}')"
 _READ = "width IS NOT NULL"
 _NEAR_COPY = "excluded = 'near-copy'"
@@ -60,7 +60,7 @@ def find_near_copies(store: Store, reporter: Reporter) -> None:
     scan = _Scan.read(store)
     if images.stored is None or scan.version == images.version or not store.writable:
         return
-    held_out = images.ids(_HELD_OUT)
+    held_out = held_out_ids(images)
     if not len(held_out):
         return
     search = _Search(images, reporter, keep=True)
@@ -78,9 +78,13 @@ def find_near_copies(store: Store, reporter: Reporter) -> None:
     _Scan(0 if len(missed) else images.version, others, held_out, scan.table).write(store)
 
 
-def has_held_out(images: Images) -> bool:
-    """Return whether there is anything to search for."""
-    return images.has(_HELD_OUT)
+def held_out_ids(images: Images) -> Ids:
+    """Return the val and test images, with those whose files have gone."""
+    # Filtering by `split` itself would read that text for the whole pool.
+    rows = images.read(["split", "last_split"], "NOT selectable")
+    split = pc.if_else(pc.equal(rows["split"], GONE), rows["last_split"], rows["split"])
+    ids: Ids = rows["id"].filter(pc.is_in(split, pa.array(HELD_OUT))).to_numpy()
+    return ids
 
 
 def keep_thumbnails(store: Store, ids: Ids, thumbnails: Thumbnails) -> None:
@@ -105,7 +109,7 @@ def unrecorded(images: Images, ids: Ids, reporter: Reporter, *, unread: bool = T
     if scan.version == images.version:
         blocks = np.split(ids, range(tables.FRAGMENT_ROWS, len(ids), tables.FRAGMENT_ROWS))  # to bound memory
         ids = np.concatenate([some[~_within(some, scan.others)] for some in blocks])
-    if not len(ids) or not len(held_out := images.ids(_HELD_OUT)):
+    if not len(ids) or not len(held_out := held_out_ids(images)):
         return {}
     others = images.ids(_OTHERS if unread else f"{_OTHERS} AND {_READ}")
     return _Search(images, reporter, keep=False).run(scan, np.intersect1d(ids, others, assume_unique=True), held_out)
@@ -135,7 +139,7 @@ class TrainingReader(ImageReader):
 
     @cached_property
     def _held_out(self) -> "_HeldOut":
-        return self._search.held_out(self._search.images.ids(_HELD_OUT))
+        return self._search.held_out(held_out_ids(self._search.images))
 
     def _screened(self, file: File | Failure) -> File | Failure:
         file = super()._screened(file)

@@ -101,7 +101,7 @@ class SourceSync:
         total = self._source.total
         before = upgraded(self._store)
         # Making these now saves reading each file again.
-        thumbnails = self._split in HELD_OUT or near_copies.has_held_out(before)
+        thumbnails = self._split in HELD_OUT or len(near_copies.held_out_ids(before)) > 0
         done = 0
         self._reporter.advance(task, 0, total)
         for chunk in grouped(self._source.entries, _share_of_chunk, CHUNK_ENTRIES):

@@ -39,6 +39,7 @@ class Store:
         require(not fs.is_file(self.path), f"{self.path} is a file, not a store. Name a folder with --store.")
         self.catalog = Catalog(self.uri("catalog"))
         self.found_roots: dict[tuple[int, str], str] = {}  # a cache for `images.prefix`
+        self.image_lookup: tables.ById | None = None  # and one for `Images.by_id`
         self._class_changes: ClassChanges | None = None
         if self.exists and self.header.format > FORMAT:
             raise NslabelsError(

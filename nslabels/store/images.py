@@ -111,7 +111,12 @@ class Images:
 
     @cached_property
     def by_id(self) -> tables.ById:
-        return tables.ById(self.table)
+        """Making this scans every id, so a command that opens one version twice shares it."""
+        lookup = self.store.image_lookup
+        if lookup is None or lookup.table.version != self.version:
+            lookup = tables.ById(self.table)
+            self.store.image_lookup = lookup
+        return lookup
 
     def read(self, columns: list[str], where: str) -> pa.Table:
         """Return `id` and these columns of the matching rows, in id order. Renamed classes have today's names."""
@@ -184,8 +189,10 @@ class Images:
 
     @cached_property
     def _labeled(self) -> pa.Table:
-        rows = self.read(["true_label", "human_label"], KNOWN)
-        return pa.table({"id": rows["id"], "label": pc.coalesce(rows["human_label"], rows["true_label"])})
+        # One filter for both would read two columns of text for the whole pool, and take four times as long.
+        in_pool = self.read(["human_label"], "selectable AND human_label IS NOT NULL")
+        parts = [rows.rename_columns(["id", "label"]) for rows in (self.with_labels("labeled"), in_pool)]
+        return pa.concat_tables(parts).sort_by("id")
 
     def class_counts(self) -> Counter[str]:
         """Return how many images of each class `labeled` has."""
@@ -227,11 +234,11 @@ def _unshared_first(names: list[str], others: list[str]) -> str:
 
 
 def search_keys(texts: pa.ChunkedArray | pa.Array) -> pa.Array:
-    """Return a CRC of each text's last path segment, or -1 for null. Numbers scan ten times faster than text."""
+    """Return a CRC of each text, or -1 for null. Numbers scan ten times faster than text."""
     if texts.null_count == len(texts):
         return pa.repeat(pa.scalar(-1, pa.int32()), len(texts))
     values = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
-    keys = (-1 if value is None else zlib.crc32(value.rpartition(b"/")[2]) >> 1 for value in values)
+    keys = (-1 if value is None else zlib.crc32(value) >> 1 for value in values)
     return pa.array(np.fromiter(keys, np.int32, len(values)))
 
 

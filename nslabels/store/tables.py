@@ -33,7 +33,7 @@ _SCAN_VALUES = 1 << 20
 _MAX_SMALL_FRAGMENTS = 16
 _TINY_FRAGMENT = 128  # rows
 _LAST_VERSION = 2**64 - 1  # Lance names a version's file by how far it is below this
-_MAX_COMPARED = 8  # values: with more, a hash table is faster
+_MAX_SIEVED = 1024  # values: with more, a hash table is faster
 _DENSE = 16  # rows are read as a range if one in this many is wanted
 _DIGESTS = b"nslabels.files"
 
@@ -275,9 +275,17 @@ def positions_of(table: Table, wanted: dict[str, pa.Array]) -> Ids:
 
 
 def _is_in(column: pa.Array, values: pa.Array) -> NDArray[np.bool_]:
-    if len(values) <= _MAX_COMPARED and pa.types.is_integer(column.type) and not column.null_count:
-        return np.isin(column.to_numpy(), values.to_numpy(), kind="sort")  # which compares so few one by one
-    matches: NDArray[np.bool_] = pc.is_in(column, values).to_numpy(zero_copy_only=False)
+    matches: NDArray[np.bool_]
+    if len(values) > _MAX_SIEVED or not pa.types.is_integer(column.type) or column.null_count:
+        matches = pc.is_in(column, values).to_numpy(zero_copy_only=False)
+        return matches
+    # Nearly every row is ruled out by its low 16 bits, which is many times faster than hashing it.
+    numbers = column.to_numpy()
+    sieve = np.zeros(1 << 16, bool)
+    sieve[values.to_numpy().astype(np.uint16)] = True
+    matches = sieve.take(numbers.astype(np.uint16))
+    left = np.flatnonzero(matches)
+    matches[left] = np.isin(numbers[left], values.to_numpy())
     return matches
 
 

@@ -6,7 +6,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import nslabels
@@ -40,6 +40,7 @@ def names(count):
 confidences = st.sampled_from([1.0, 1.0, 0.99999994, 0.75, 0.625]) | st.floats(0.5625, 1, width=32)
 
 
+@settings(max_examples=20)  # each builds a store
 @given(
     pool=st.lists(st.tuples(st.integers(0, 60), st.integers(0, 2), confidences), min_size=1, max_size=50),
     held_out=st.lists(st.integers(0, 60), max_size=6),

@@ -120,7 +120,7 @@ def _with_same_endings(images: Images, written: pa.ChunkedArray, bases: list[str
     spellings = written.unique().to_pylist()
     for base in bases:
         spellings += paths.absolute(written, base).to_pylist()
-    endings = set()
+    endings: set[str] = set()
     for path in {*spellings, *(unicodedata.normalize(form, path) for path in spellings for form in _FORMS)}:
         endings.update(path[mark.end() :] for mark in re.finditer("^|[/#]", path))
     positions = tables.positions_of(images.table, {"_name_key": search_keys(pa.array(endings)).unique()})

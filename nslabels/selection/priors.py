@@ -82,7 +82,7 @@ def estimate_priors(
     labeled = labeled_priors(images, classes)
     truth, pred = on_val(images, labels, classes)
     known = truth >= 0
-    val_per_class = known.sum() / len(classes)
+    val_per_class = int(known.sum()) / len(classes)
     if val_per_class >= _MIN_VAL_PER_CLASS:
         priors = estimate_label_shift(predicted, truth[known], pred[known])
         error = float((truth != pred)[known].mean())

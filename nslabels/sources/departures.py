@@ -88,7 +88,7 @@ def _replaced(images: Images, absent: tables.Ids, seen: tables.Ids) -> tables.Id
         return absent
     keys = ["hash", "_source_split"]
     found = images.by_id.take(absent, ["id", *keys]).join(images.by_id.take(seen, keys), keys, join_type="left semi")
-    return np.sort(found["id"].to_numpy())
+    return tables.distinct(found["id"].to_numpy())
 
 
 def _superseded(images: Images) -> tables.Ids:

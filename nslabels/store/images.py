@@ -21,7 +21,7 @@ from nslabels.store.records import Root
 
 SPLITS: tuple[Split, ...] = get_args(Split)
 WITH_LABELS = ("labeled", "val", "test")
-HELD_OUT = ("val", "test")
+HELD_OUT: tuple[Split, ...] = ("val", "test")
 # Two more values of `split`.
 RETIRED = "retired"  # the user has taken it out of the pool
 GONE = "gone"  # its file has changed or is no longer there
@@ -161,7 +161,7 @@ class Images:
             return np.empty(0, np.int64)
         wanted = {"_hash_key": search_keys(hashes)} if self.has_log else {"hash": hashes}
         rows = tables.take(self.stored, tables.positions_of(self.stored, wanted), ["id", "hash"])
-        return np.sort(rows.filter(pc.is_in(rows["hash"], hashes))["id"].to_numpy())
+        return tables.distinct(rows.filter(pc.is_in(rows["hash"], hashes))["id"].to_numpy())
 
     def with_copies(self, ids: tables.Ids, columns: list[str]) -> pa.Table:
         """Return `id`, `hash` and `columns` of these images and of all that share their content, in id order."""

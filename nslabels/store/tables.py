@@ -164,7 +164,7 @@ def _recorded(table: Table, names: list[str]) -> dict[str, str | None]:
 
 
 def _deletion_files(fragments: Iterable[FragmentMetadata]) -> list[str]:
-    return [fragment.deletion_file.path(fragment.id) for fragment in fragments if fragment.deletion_file]
+    return [str(fragment.deletion_file.path(fragment.id)) for fragment in fragments if fragment.deletion_file]
 
 
 def _files(fragments: Iterable[FragmentMetadata]) -> list[str]:
@@ -283,7 +283,7 @@ def _is_in(column: pa.Array, values: pa.Array) -> NDArray[np.bool_]:
     numbers = column.to_numpy()
     sieve = np.zeros(1 << 16, bool)
     sieve[values.to_numpy().astype(np.uint16)] = True
-    matches = sieve.take(numbers.astype(np.uint16))
+    matches = np.asarray(sieve.take(numbers.astype(np.uint16)), bool)
     left = np.flatnonzero(matches)
     matches[left] = np.isin(numbers[left], values.to_numpy())
     return matches

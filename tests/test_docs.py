@@ -139,7 +139,7 @@ def test_every_option_that_a_page_names_exists():
     known = {name for command in COMMANDS.values() for p in command.params for name in [*p.opts, *p.secondary_opts]}
     for page in PAGES.keys() - {"benchmarks.md"}:  # which has the benchmarks' own
         named = re.findall(
-            r"(?<![\w-])--[a-z][a-z-]*",
+            r"(?<![\w-])--[a-z][a-z0-9-]*",
             re.sub(r"(?s)```mermaid.*?```|torchrun --.*?-m |python -m benchmarks[^`]*", "", PAGES[page]),
         )
         assert set(named) <= known | {"--help", "--version"}, page

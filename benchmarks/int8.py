@@ -59,7 +59,7 @@ def main(
     extractor = _Layers(network)
     whole = torch.nn.Sequential(Normalize(Preprocessing.of(network)), extractor).eval()
     graph = cpu_runtime.convert(whole, (1, 3, img_size, img_size), keep=False)
-    crops = [Image.open(file).convert("RGB").resize((img_size, img_size)) for file in files]
+    crops = [np.array(Image.open(file).convert("RGB").resize((img_size, img_size))) for file in files]
     pixels = torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
 
     def features(graph: Any) -> np.ndarray:

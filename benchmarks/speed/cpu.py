@@ -1,6 +1,7 @@
 """`infer` and `embed` on a CPU, against timm's loader feeding OpenVINO at the same precision, and timm's defaults."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -41,7 +42,10 @@ def _compare(command: str, model: str, photos: list[Path], scale: float) -> None
         sides["timm's loader and OpenVINO"] = timing.function("scripts.with_openvino", model, features, precision)
         sides["timm's defaults"] = timing.function("scripts.with_torch", model, features)
 
-    measures = {"Whole process, s": lambda it: it.seconds, "CPU time, s": lambda it: it.cpu_seconds}
+    measures: dict[str, Callable[[timing.Timing], float]] = {
+        "Whole process, s": lambda it: it.seconds,
+        "CPU time, s": lambda it: it.cpu_seconds,
+    }
     if count < _PHOTOS:
         measures[f"Extrapolated to {_PHOTOS:,}, s"] = lambda it: it.seconds + (_PHOTOS - count) / it.rate
     ours = sides["nslabels"]

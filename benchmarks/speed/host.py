@@ -34,7 +34,7 @@ def host(photos: list[Path], scale: float) -> None:
         inputs.write_photos(on_gpu, count, "JPEG")
         nslabels.add("pool")
         network = timm.create_model("nsnet16", num_classes=1000)
-        saved = {"data_config": {"input_size": (3, _SIDE, _SIDE)}, "safe_serialization": True}
+        saved: dict[str, Any] = {"data_config": {"input_size": (3, _SIDE, _SIDE)}, "safe_serialization": True}
         timm.models.save_for_hf(network, "teacher", {"label_names": inputs.class_names(1000)}, **saved)
         best = min(timing.function("host.microseconds").result for _ in range(3))
     kilobytes = sum(photo.stat().st_size for photo in on_gpu) / len(on_gpu) / 1000

@@ -33,7 +33,7 @@ def train(**options: Any) -> Ticks:
 
 def run(**options: Any) -> float:
     """Samples a second over the student's round, its relabelling included."""
-    seconds = nslabels.run(**options, control=False).seconds
+    seconds: Any = nslabels.run(**options, control=False).seconds
     return float(options["steps"] * options["batch_size"] / (seconds["student"] + seconds["relabelling"]))
 
 

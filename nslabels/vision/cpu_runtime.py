@@ -68,7 +68,7 @@ def _digest(network: nn.Module, shape: Shape) -> str:
     """Return a hash of the weights, and of what else a trace depends on: the modules, their settings and their code."""
     versions = [nslabels.__version__, *map(metadata.version, ["openvino", "timm", "torch"])]
     digest = xxhash.xxh3_128(repr([versions, shape]).encode())
-    simple = bool | int | float | str | tuple
+    simple = bool, int, float, str, tuple
     for name, module in network.named_modules():
         settings = {key: value for key, value in vars(module).items() if isinstance(value, simple)}
         digest.update(repr([name, type(module), settings]).encode())

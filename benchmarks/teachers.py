@@ -15,13 +15,14 @@ from sklearn.preprocessing import normalize
 import nslabels
 from benchmarks.accuracy import add_foreign
 from benchmarks.common import command, empty_folder, link, photos_in, print_table
+from nslabels.options.images import Split
 from nslabels.options.inference import DEFAULT_BACKBONE, DEFAULT_TEXT_MODEL
 from nslabels.store import Store, features
 from nslabels.vision.text import zero_shot_head
 
 POOL = 5000
 TEST = 1000  # images, or 30% of a smaller dataset
-SPLITS = {"train": "labeled", "pool": "unlabeled", "test": "test"}
+SPLITS: dict[str, Split] = {"train": "labeled", "pool": "unlabeled", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def frozen_head() -> float:
         cached(DEFAULT_BACKBONE, split, ["final", "block12"]) for split in SPLITS.values()
     )
     mean = normalize(np.vstack([train, pool])).mean(0)
-    head = LogisticRegression(C=100, max_iter=200).fit(normalize(normalize(train) - mean), labels)
+    head = LogisticRegression(alpha=0.01, max_iter=200).fit(normalize(normalize(train) - mean), labels)
     return float(head.score(normalize(normalize(test) - mean), truth))
 
 

@@ -33,7 +33,13 @@ def fit_teacher_to_minutes(run: RunState, options: TrainOptions) -> TrainOptions
 
 
 def fit_student_to_minutes(
-    run: RunState, stage: str, options: TrainOptions, manifest: Manifest, rounds_left: int, labelling_seconds: float
+    run: RunState,
+    stage: str,
+    options: TrainOptions,
+    manifest: Manifest,
+    rounds_left: int,
+    labelling_seconds: float,
+    relabels: int | None,
 ) -> TrainOptions:
     """Return a student's options, with the steps that fit its round's part of `--minutes`, if that was given.
 
@@ -41,17 +47,17 @@ def fit_student_to_minutes(
     """
     if run.options.minutes and stage not in run.record.plan:
         trial = run.prepare("trial", options, manifest, Images(run.ctx.store).table.count_rows("selectable"))
-        run.update(plan=run.record.plan | {stage: _plan_round(run, trial, rounds_left, labelling_seconds)})
+        run.update(plan=run.record.plan | {stage: _plan_round(run, trial, rounds_left, labelling_seconds, relabels)})
     return replace(options, steps=run.record.plan.get(stage, {}).get("steps", options.steps))
 
 
-def segment_ends(run: RunState, stage: str, job: TrainJob) -> list[int]:
+def segment_ends(run: RunState, stage: str, job: TrainJob, relabels: int | None) -> list[int]:
     """Return the steps at which each of a student's manifests gives way to the next."""
     steps = job.config.steps
     # A pass in training costs three in inference, so one relabelling a pass keeps them under a quarter of the work.
     passes = steps * job.config.batch_size / job.images.table.count_rows(TO_LABEL)
     planned = run.record.plan.get(stage, {}).get("relabels")
-    count = run.options.relabels or planned or _relabels(run, steps, affordable=passes - 1)
+    count = relabels or planned or _relabels(run, steps, affordable=passes - 1)
     return sorted({math.ceil(steps * segment / count) for segment in range(1, count + 1)})
 
 
@@ -72,7 +78,9 @@ def _relabels(run: RunState, steps: int, affordable: float) -> int:
     return int(np.clip(min(affordable, useful), 1, _MAX_RELABELS))
 
 
-def _plan_round(run: RunState, trial: TrainJob, rounds_left: int, labelling_seconds: float) -> dict[str, int]:
+def _plan_round(
+    run: RunState, trial: TrainJob, rounds_left: int, labelling_seconds: float, relabels: int | None
+) -> dict[str, int]:
     """Return the steps and relabellings that fit in a round's part of the time that is left."""
     options = run.options
     images = trial.images
@@ -95,7 +103,7 @@ def _plan_round(run: RunState, trial: TrainJob, rounds_left: int, labelling_seco
         step *= 1 + FINE_TUNE_SHARE * (options.finetune_size / trial.config.img_size) ** 2
 
     seconds = left / rounds_left
-    relabels = options.relabels or _relabels(run, int(seconds / step), _RELABELLING_SHARE * seconds / labelling)
+    relabels = relabels or _relabels(run, int(seconds / step), _RELABELLING_SHARE * seconds / labelling)
     steps = int((seconds - relabels * labelling) / step)
     if steps < _MIN_STEPS:
         run.ctx.reporter.note(f"--minutes {options.minutes:g} is too short for this data, so the run takes longer.")

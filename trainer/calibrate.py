@@ -15,6 +15,7 @@ from nslabels.trainer.job import Context, TrainJob
 from nslabels.vision.models import Classifier
 from nslabels.vision.predictor import Predictor
 
+_MIN_IMAGES = 200
 _MAX_IMAGES = 500
 _MIN_VAL = 20
 _AMPLE_VAL = 100  # with fewer, a calibrated teacher's labels for many images say more
@@ -72,7 +73,9 @@ def _reference(ctx: Context, job: TrainJob, classes: list[str]) -> Iteration | N
 
 def _predict(ctx: Context, job: TrainJob, classifier: Classifier, ids: Ids) -> tuple[Ids, np.ndarray]:
     """Return the readable rows of an even sample of `ids`, and their log-probabilities."""
-    sample = ids[:: len(ids) // _MAX_IMAGES + 1]
+    # A short training of a large network would otherwise cost less than its calibration.
+    most = np.clip(job.config.steps * job.config.batch_size // 4, _MIN_IMAGES, _MAX_IMAGES)
+    sample = ids[:: len(ids) // most + 1]
     count = len(classifier.classes)
     predictor = Predictor(classifier, ctx.device, ctx.precision, ctx.reporter, compile=False, caches=ctx.caches)
     batches = [each.labels for each in predictor.predict(ImageReader(job.images), sample, count)] if len(sample) else []

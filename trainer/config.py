@@ -27,9 +27,10 @@ from nslabels.vision.preprocessing import Preprocessing
 SAMPLES = 600  # training sees this many samples, times the square root of the number of distinct images
 _TINY_SIDE = 48  # px: below this an nsnet suits the images
 _SMALL_SIDE = 96  # px: below this random crops shift the image, and do not zoom in
+_CPU_SIDE = 128  # px: the most that a CPU trains at by default
 _FLOPS_PER_CORE = 2e13  # of forward passes, which is about 20 minutes of training
 _NO_AUGMENT = TrainOptions(min_crop=1, shift=0, hflip=0, vflip=0, ops=0, cutout=0)
-_HEAD_SHARE = 1.0  # of those FLOPs, for fine-tuning a head on frozen features
+_HEAD_SHARE = 0.3  # of those FLOPs, for fine-tuning a head on frozen features
 _GENTLE = TrainOptions(lr=3e-5, ops=1, magnitude=5, cutout=0)
 
 
@@ -130,8 +131,20 @@ def default_img_size(
         return teacher_size
     if native < _TINY_SIDE:
         return int(np.clip(stats.side, 16, 64))
-    wanted = 2 * stats.side if device.type == "cuda" else min(stats.side, 128 if device.type == "cpu" else 224)
+    wanted = 2 * stats.side if device.type == "cuda" else min(stats.side, _CPU_SIDE if device.type == "cpu" else 224)
     return min(native, max(64, 32 * round(wanted / 32)))
+
+
+def distilling_img_size(
+    store: Store, spec: models.ModelSpec, usual: int, stats: DataStats, device: torch.device
+) -> int:
+    """Return the input size of a head's student. On a CPU a light network can afford more than the `usual` one."""
+    if device.type != "cpu" or spec.record or spec.config.get("fixed_input_size") or usual < _CPU_SIDE:
+        return usual
+    samples = SAMPLES * math.sqrt(stats.labeled + stats.pseudo_labeled)
+    sizes = range(32 * (min(stats.side, spec.config["input_size"][-1]) // 32), usual, -32)
+    affordable = _FLOPS_PER_CORE * cores() / samples
+    return next((size for size in sizes if planned_input(store, spec.name, device, size)[1] <= affordable), usual)
 
 
 def input_shape(spec: models.ModelSpec, width: int) -> tuple[int, int]:

@@ -69,14 +69,21 @@ def labeled_set(images: Images, classes: list[str], smoothing: float) -> TrainSe
 
 def pseudo_labeled_set(store: Store, manifest: Manifest, options: TrainOptions) -> TrainSet:
     """Return a manifest's images. Their targets are kept in memory if they are few, and otherwise read as needed."""
-    ids, repeats, weights = tables.arrays(open_manifest(store, manifest), ["id", "repeats", "weight"])
+    # Each column is made small before the next is read: 12 bytes an image in place of 20.
+    table = open_manifest(store, manifest)
+    (cumulative,) = tables.arrays(table, ["repeats"])
+    cumulative = cumulative.cumsum(out=cumulative).astype(np.min_scalar_type(cumulative[-1]))
+    (weights,) = tables.arrays(table, ["weight"])
+    if weights.min() == weights.max():
+        weights = np.broadcast_to(weights[0], len(weights))
+    (ids,) = tables.arrays(table, ["id"])
     targets = Targets(
         store, manifest, hard=options.hard, temperature=options.temperature or 1, smoothing=options.smoothing
     )
     cached = targets(ids) if len(ids) * len(targets.classes) <= _MAX_CACHED_TARGETS else None
     return TrainSet(
         ids=ids,
-        cumulative_repeats=repeats.cumsum(out=repeats),
+        cumulative_repeats=cumulative,
         weights=weights,
         targets=lambda rows: targets(ids[rows]) if cached is None else cached[rows],
     )
@@ -92,7 +99,8 @@ def sample_rows(cumulative_repeats: Ids, seed: list[int], step: int, count: int)
     for number in np.unique(passes):
         keys = np.random.SeedSequence([*seed, int(number)]).generate_state(6, np.uint64)
         samples[passes == number] = _permute(samples[passes == number], total, keys)
-    return np.searchsorted(cumulative_repeats, samples, side="right")
+    # With two different types, NumPy would convert the whole array at every step.
+    return np.searchsorted(cumulative_repeats, samples.astype(cumulative_repeats.dtype), side="right")
 
 
 def _permute(numbers: Ids, total: int, keys: NDArray[np.generic]) -> Ids:

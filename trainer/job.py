@@ -145,8 +145,12 @@ def prepare(
     spec = model.choose_start(store, options, source, config.default_model(stats, ctx.device))
     teacher = lineage.teacher_of(store, source) if source else None
     options = config.inherit(options, spec, teacher or spec.record)
-    teacher_size = source.img_size if source and not (teacher and teacher.features) else None
+    whole = replace(stats, pseudo_labeled=pool or stats.pseudo_labeled)
+    under_head = bool(teacher and teacher.features)  # whose own size suits only its backbone
+    teacher_size = source.img_size if source and not under_head else None
     width = options.img_size or config.default_img_size(store, spec, teacher_size, stats, ctx.device)
+    if under_head and not options.img_size:
+        width = config.distilling_img_size(store, spec, width, whole, ctx.device)
     options = replace(options, img_size=width)
     size = config.input_shape(spec, width)
     # A run's student that continues a model from scratch has as much to learn as one that starts from scratch.
@@ -163,7 +167,6 @@ def prepare(
         has_trained_head = model.set_classes(network, spec, classes)
         options = model.with_real_drop_rates(network, spec, options, size, ctx.reporter)
 
-    whole = replace(stats, pseudo_labeled=pool or stats.pseudo_labeled)
     resolved = config.resolve(options, whole, network, size, ctx.device, ctx.ranks.size, kind)
     preprocessing, pre_crop = config.preprocessings(network, size, stats)
     start = Classifier(name="", network=network, classes=classes, preprocessing=preprocessing)

@@ -63,13 +63,17 @@ def within_budget(ctx: Context, options: RunOptions, backbones: list[str]) -> li
 
 
 def default_students(teacher: Model, stats: DataStats) -> list[str]:
-    """Return the students of a head on frozen features, smallest first. The last is the teacher itself, fine-tuned.
+    """Return the students of a head on frozen features, smallest first. The last is the teacher itself, fine-tuned."""
+    return [_SMALL_STUDENT, teacher.name] if small_network_may_win(teacher, stats) else [teacher.name]
 
-    If an early layer suited the images best, they are unlike the backbone's own, and a small network that trains on
-    them in full can do better. On small images that costs little.
+
+def small_network_may_win(head: Model, stats: DataStats) -> bool:
+    """Return whether a small network may beat a head on frozen features.
+
+    If a middle layer suited the images best, they are unlike the backbone's own, and a network that trains on them in
+    full can do better. On small images that costs little.
     """
-    suits_small = stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and teacher.layer.startswith("block")
-    return [_SMALL_STUDENT, teacher.name] if suits_small else [teacher.name]
+    return stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and head.layer.startswith("block")
 
 
 def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: DataStats) -> Plan:

@@ -32,9 +32,15 @@ class Relabeller:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self.rounds = 1  # of the whole run, once that is known
+        self.distilling = False  # whether the student will stay below its teacher, whose labels are then trusted
         self._compile = run.options.compile
         self._reporter = Reporter(self._report_once)
         self._reported: set[str] = set()
+
+    @property
+    def relabels(self) -> int | None:
+        """How many times the pool is labelled for each student, unless that is left to the budget."""
+        return self._run.options.relabels or (1 if self.distilling else None)
 
     def label(self, teacher: str, *, distances: bool = False, newest: bool = False) -> Iteration:
         """Return an iteration of a model's labels. With `newest`, a stored one serves only if it is the last."""
@@ -51,7 +57,7 @@ class Relabeller:
     def select(self, iteration: Iteration, number: int, progress: float) -> Manifest:
         """Return a manifest for round `number`, when it is `progress` of the way through, from 0 to 1."""
         store = self._run.ctx.store
-        wanted = self._query_options(iteration, (number - 1 + progress) / self.rounds)
+        wanted = self._query_options(iteration, 1 if self.distilling else (number - 1 + progress) / self.rounds)
 
         def find_or_make() -> int | None:
             found = current_manifest(store, wanted)

@@ -70,6 +70,7 @@ def self_train(run: RunState, relabeller: Relabeller) -> RunModels:
     first_teacher = teacher = _first_teacher(run, relabeller)
     rounds = students.plan_rounds(run, first_teacher)
     relabeller.rounds = rounds.count
+    relabeller.distilling = rounds.distils
     trained: list[Model] = []
 
     for number in range(1, rounds.count + 1):
@@ -112,11 +113,13 @@ def _train_round(
         else:
             iteration = run.ctx.store.iteration(run.first_teacher.imported)
         labelling_seconds = run.elapsed - started
-        manifest = relabeller.select(iteration, number, _ONLY_MANIFEST if rounds == run.options.relabels == 1 else 0)
+        manifest = relabeller.select(iteration, number, _ONLY_MANIFEST if rounds == relabeller.relabels == 1 else 0)
 
-        options = budget.fit_student_to_minutes(run, stage, options, manifest, rounds - number + 1, labelling_seconds)
+        options = budget.fit_student_to_minutes(
+            run, stage, options, manifest, rounds - number + 1, labelling_seconds, relabeller.relabels
+        )
         job = run.prepare(stage, options, manifest, Images(run.ctx.store).table.count_rows("selectable"))
-        ends = budget.segment_ends(run, stage, job)
+        ends = budget.segment_ends(run, stage, job, relabeller.relabels)
         if rounds == len(ends) == 1:
             job = replace(job, manifest=relabeller.select(iteration, number, _ONLY_MANIFEST), pseudo_labeled=None)
         relabelling = f", in which the student relabels the pool {len(ends) - 1:,} times" if len(ends) > 2 else ""
@@ -144,7 +147,8 @@ def run(options: RunOptions) -> Outcome | Plan:
         plan = ctx.on_rank0(lambda: make_plan(ctx, settings, choice, measure_data(ctx)))
         if options.dry_run:
             return plan
-        ctx.reporter.note(plan.describe())
+        if not stopped:
+            ctx.reporter.note(plan.describe())
 
         record = stopped or ctx.on_rank0(lambda: begin(store, options, choice, ctx.reporter))
         ctx = replace(ctx, run=record.number, caches=ImageCaches(Images(store).ids(f"{TO_LABEL} OR ({KNOWN})")))

@@ -11,7 +11,7 @@ from nslabels.store.records import Model
 from nslabels.trainer.budget import FINE_TUNE_SHARE
 from nslabels.trainer.config import with_defaults
 from nslabels.trainer.control import same_start_as
-from nslabels.trainer.plan import default_students, measure_data
+from nslabels.trainer.plan import default_students, measure_data, small_network_may_win
 from nslabels.trainer.state import RunState
 from nslabels.vision import models
 
@@ -25,6 +25,7 @@ class Rounds:
     networks: tuple[str, ...]  # one for each round, if they were named or the teacher is a head on frozen features
     warm: bool  # otherwise, whether each continues its teacher
     fresh: TrainOptions  # and if not, where each starts
+    distils: bool  # whether the student is expected to stay below its teacher, so that it should not relabel the pool
 
     def options(self, number: int, teacher: str | None) -> TrainOptions:
         """Return the options of round `number`'s student."""
@@ -59,20 +60,22 @@ def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
     store = run.ctx.store
     line = lineage.parents(store, store.catalog.find(Model, teacher or ""))
     networks = as_tuple(options.student)
-    if not networks and line and line[0].features and options.warm is not False:
-        defaults = [line[0].name] if options.warm else default_students(line[0], measure_data(run.ctx))
+    head = line[0] if line and line[0].features else None
+    if not networks and head and options.warm is not False:
+        defaults = [head.name] if options.warm else default_students(head, measure_data(run.ctx))
         networks = tuple(run.ctx.on_rank0(lambda: [each for each in defaults if _loads(run, each)])[: options.rounds])
     warm = options.warm if options.warm is not None else not networks and bool(line) and _should_continue(run, line[-1])
 
     listed = max(len(networks), len(as_tuple(options.ratio)))
     # Fresh students of a head on frozen features would only pass their own mistakes on.
-    iterates = run.ctx.device.type == "cuda" and not warm and not (line and line[0].features)
+    iterates = run.ctx.device.type == "cuda" and not warm and not head
     usual = 3 if options.paper or iterates else 1
     return Rounds(
         run=run,
         count=options.rounds or (listed if listed > 1 else usual),
         networks=networks,
         warm=warm,
+        distils=bool(options.student and head and not small_network_may_win(head, measure_data(run.ctx))),
         fresh=same_start_as(line[-1]) if line else TrainOptions(model=teacher),
     )
 

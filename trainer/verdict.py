@@ -55,10 +55,10 @@ def judge_run(ctx: Context, run: RunModels) -> Judged:
     names = [name for name in (run.student, run.teacher, run.control) if name]
     candidates = [name for name in names if name != run.teacher or not run.student_was_named]
     on_val = _evaluate(ctx, names, "val")
+    if run.prefer_teacher:
+        candidates.sort(key=lambda name: name != run.teacher)
     if on_val and not run.student_was_named:
         candidates.sort(key=lambda name: -on_val.scores[names.index(name)].accuracy)
-    elif run.prefer_teacher:
-        candidates.sort(key=lambda name: name != run.teacher)
     found = _evaluate(ctx, names, "test") or on_val
     if found is None:
         return Judged(verdict=Verdict(), scores=[], best=candidates[0])

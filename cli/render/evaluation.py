@@ -78,7 +78,7 @@ def print_scores(result: Evaluation | Outcome) -> None:
     if len(first) <= MAX_CLASSES and all(score.classes["label"] == first["label"] for score in result.models):
         recalls = [score.classes["recall"] for score in result.models]
         names = [f"recall of {score.name}" for score in result.models]
-        print_table(pa.table([first["label"], first["n"], *recalls], names=["label", "n", *names]))
+        print_table(percentages(pa.table([first["label"], first["n"], *recalls], ["label", "n", *names]), *names))
     _print_summary(result)
 
 

@@ -47,11 +47,10 @@ def run(result: Outcome | Plan) -> Commands:
     _verdict(result)
     iterations = counted(len(result.iterations), "iteration")
     print(f"Run {result.run} took {result.seconds['total']:,.0f} s, and wrote {iterations}.")
-    following = [["report"], ["drift"]]
-    if result.verdict in ("not proven", "not checked") and result.split != "test":
-        check = ["eval", result.control or result.teacher, result.student, "--split", "test"]
-        following += [["add", "TEST", "--as", "test"], check]
-    return following
+    if result.accuracy is None:
+        print("To measure its accuracy, add labelled images with `nslabels add FOLDER --as test`, then run `eval`.")
+    print("To classify new images, run `nslabels predict FOLDER`.")
+    return [["report"], ["export", result.best, f"{result.best}.onnx"]]
 
 
 def last_line_of_run(result: Outcome | Plan) -> str:

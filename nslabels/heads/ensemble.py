@@ -155,8 +155,8 @@ def _fit(
         for fold in folds
     ]
     rows = np.concatenate([labels[:0], *folds])
-    scores = [features @ weights]
-    held_scores = [np.vstack([y[:0], *held_out])]
+    scores: list[NDArray[np.floating]] = [features @ weights]
+    held_scores: list[NDArray[np.floating]] = [np.vstack([y[:0], *held_out])]
     if names is not None:
         scores.append(names)
         held_scores.append(names[rows])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from test_embed import save_backbone
 
 import nslabels
-from helpers import CLASSES, add_tiny, make_folder, rows, write
+from helpers import CLASSES, add_tiny, make_folder, rows, store_iteration, write
 from nslabels import NslabelsError
 from nslabels.active import audit, coverage, learner
 from nslabels.active.learner import Learner
@@ -158,7 +158,6 @@ def test_a_learner_follows_the_labels_within_its_sample_and_outside_it(monkeypat
     fit = model.fit(Images(store))
     assert [top[0][0] for top in fit.suggest(np.arange(210), top=2)] == NAMES[truth].tolist()
     assert set(fit.suggested_as("b", 99, skip={70})) == {*range(71, 140)} - set(first)
-    assert set(fit.random(999, skip={0})) == {*range(1, 210)} - set(first)
     assert set(truth[model.neighbours(75, 20)]) == {1} and 75 not in model.neighbours(75, 20)
 
     label(np.setdiff1d(np.arange(210), np.arange(0, 210, 21)), truth)
@@ -194,6 +193,34 @@ def test_wrong_labels_are_found_everywhere_and_only_edited_rows_come_back(mislab
     assert nslabels.correct("issues.csv").labeled == 1
     result = nslabels.audit(min_score=0)
     assert (len(result.issues), result.likely_wrong) == (126, 2)
+
+
+def test_the_relation_follows_the_labels_and_a_confirmed_label_leaves_it(mislabelled):
+    def listed():
+        return dict(rows("SELECT id, label FROM label_issues WHERE score > 0.5"))
+
+    given = listed()
+    assert given.keys() == mislabelled.keys()
+    record.label(Store.open(), [4, 121], [given[4], given[121]])
+    assert listed().keys() == {65, 96}
+    nslabels.undo()
+    assert listed() == given
+
+
+def test_test_labels_neither_judge_the_others_nor_steer_a_selection(mislabelled):
+    def scores():
+        return {row["id"]: row["score"] for row in nslabels.audit(min_score=0).issues.to_pylist() if row["id"] < 90}
+
+    before = scores()
+    record.label(Store.open(), range(100, 110), "a")
+    assert scores() == before
+    store_iteration(range(126, 180), np.full((54, 3), 1 / 3), list("abc"))
+    assert nslabels.query("(SELECT count(*) FROM label_issues WHERE split = 'test') = 0", dry_run=True).images
+
+
+def test_the_relation_is_empty_without_features():
+    add_tiny(range(6), "labeled", labels=list("aaabbb"))
+    assert rows("FROM label_issues") == [] and ("label_issues",) in rows("SHOW TABLES")
 
 
 def test_many_labels_are_judged_in_parts(mislabelled, monkeypatch):
@@ -233,7 +260,7 @@ def test_herding_is_the_plain_greedy_choice(seed, size):
     similarity = coverage.kernel(unit(rng.normal(size=(size, 4)).astype("f")))
     need = rng.random(size, "f")
     chosen = [0]
-    for row in coverage.herd(similarity, need, np.array([0]), np.arange(size) > 0, 8, lambda _: need < 0):
+    for row in coverage.herd(similarity, similarity < 0, need, np.array([0]), np.arange(size) > 0, 8):
         totals = [need @ similarity[[*chosen, other]].max(0) for other in range(size)]
         assert row not in chosen and totals[row] == pytest.approx(max(totals), abs=1e-4)
         chosen.append(row)

@@ -1,19 +1,22 @@
 """`audit` and the relation `label_issues`: given labels that are probably wrong."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nslabels.active.coverage import Mask
 from nslabels.active.features import Embedder, cached_features
 from nslabels.active.mistakes import find_mistakes
+from nslabels.active.sample import Sample
 from nslabels.active.sheet import Sheet
 from nslabels.errors import counted, require
 from nslabels.heads.ensemble import rank_in_class
 from nslabels.options.active import LIKELY, MIN_SCORE, AuditOptions
 from nslabels.progress import Reporter
-from nslabels.store import Store
+from nslabels.store import Store, decisions
 from nslabels.store.features import FeatureTable
 from nslabels.store.images import HELD_OUT, Images
 from nslabels.store.lineage import stable_sample
@@ -68,7 +71,7 @@ def audit(options: AuditOptions) -> Audited:
     return Audited(
         issues=issues,
         checked=len(scored),
-        likely_wrong=len(scored.filter(pc.field("score") >= LIKELY)),
+        likely_wrong=len(_listed(images, scored, LIKELY)),
         model=table.backbone,
         path=sheet.write(issues),
         notes=reporter.notes,
@@ -86,7 +89,7 @@ def note_wrong_labels(images: Images, reporter: Reporter) -> None:
     if table := cached_features(images.store):
         given = _with_features(given_labels(images).filter(pc.field("split") != "test"), table)
         some = given.take(stable_sample(np.arange(len(given)), _AT_ONCE))
-        wrong = len(_judge(images, table, some, Reporter()).filter(pc.field("score") >= LIKELY))
+        wrong = len(_listed(images, _judge(images, table, some, Reporter()), LIKELY))
         if wrong >= max(_SEVERAL, len(some) / 100):
             reporter.note(
                 f"{wrong:,} of {len(some):,} labels that were checked look wrong. `nslabels audit` lists them."
@@ -136,7 +139,7 @@ def _judge(images: Images, table: FeatureTable, given: pa.Table, reporter: Repor
         # A small class is not divided, but is in every part.
         rows = np.flatnonzero((ranks % parts == part) | (np.bincount(labels)[labels] < _MIN_IN_CLASS * parts))
         raw = [table.take(np.concatenate([ids[rows], pool]), layer) for layer in table.layers]
-        scores[rows], suggested[rows] = find_mistakes(raw, labels[rows], len(names))
+        scores[rows], suggested[rows] = find_mistakes(Sample(raw, len(names)), labels[rows], len(names))
     reporter.advance("Auditing", len(ids), len(ids))
     judged = distinct.select(["hash", "label"]).append_column("suggested", names.take(suggested))
     judged = judged.append_column("score", pa.array(scores)).filter(~np.isnan(scores))
@@ -155,4 +158,26 @@ def _in_large_classes(rows: pa.Table) -> pa.Table:
 
 def _listed(images: Images, scored: pa.Table, min_score: float) -> pa.Table:
     rows = scored.filter(pc.field("score") >= min_score).sort_by([("score", "descending"), ("id", "ascending")])
+    rows = rows.filter(~_confirmed(images, rows))
     return rows.append_column("path", images.paths(rows["id"].to_numpy())).select(SCHEMA.names).cast(SCHEMA)
+
+
+def _confirmed(images: Images, rows: pa.Table) -> Mask:
+    """Return which of these labels have been given twice, by a source and a person or by two decisions."""
+    if not images.has_log or not len(rows):
+        return np.zeros(len(rows), bool)
+    aliased = images.store.class_changes.aliased
+    decided = decisions.in_force(decisions.about(images, rows), decisions.LABEL)
+    contents = pc.coalesce(decided["hash"], decided["id"].cast(pa.string()))
+    # Decisions in one batch are one act, even if they name several copies.
+    acts = set(
+        zip(contents.to_pylist(), aliased(decided["label"]).to_pylist(), decided["batch"].to_pylist(), strict=True)
+    )
+    times = Counter((content, label) for content, label, _ in acts)
+    sources = images.by_id.take(rows["id"].to_numpy(), ["_source_split", "_source_label"])
+    from_source = pc.and_(
+        pc.not_equal(sources["_source_split"], "unlabeled"), pc.equal(aliased(sources["_source_label"]), rows["label"])
+    )
+    given = [times[each] for each in zip(rows["hash"].to_pylist(), rows["label"].to_pylist(), strict=True)]
+    confirmed: Mask = np.array(given) + from_source.fill_null(False).to_numpy() > 1
+    return confirmed

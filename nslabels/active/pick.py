@@ -57,7 +57,7 @@ def pick(options: PickOptions) -> Picked:
         images=rows,
         pool=len(fit.pool),
         considered=fit.considered,
-        model=fit.backbone,
+        model=fit.table.backbone,
         path=sheet.write(rows),
         notes=reporter.notes,
     )

@@ -8,7 +8,7 @@ from nslabels.options.inference import DEFAULT_BACKBONE
 from nslabels.options.shared import Device
 
 MAX_PICKS = 5000
-MIN_SCORE = 0.1
+MIN_SCORE = 0.05
 LIKELY = 0.5  # the score from which a label is more likely wrong than right
 
 Backbone = Annotated[

@@ -41,6 +41,7 @@ BUDGETS = (5, 10, 20)  # labels for each class
 MULTIPLES = (1, 1.5, 2, 3, 4, 6, 10)  # of the first budget, at which the frozen head is measured
 POOL_SHARE = 0.8  # each seed draws its own pool, and scores on the rest
 TAIL = 20
+ALL_LAYERS = (0, 1, 2, 3)
 AUDITED, WRONG, TOP = 300, 30, 45
 
 
@@ -58,9 +59,9 @@ class Data:
     def __len__(self) -> int:
         return len(self.truth)
 
-    def for_rivals(self, pool: "Data") -> np.ndarray:
-        """Return the class token and the mean patch token, centred on the pool and of unit length."""
-        ours, theirs = (normalize(np.hstack([each.layers[0], each.layers[-1]])) for each in (self, pool))
+    def for_rivals(self, pool: "Data", layers: tuple[int, ...] = (0, -1)) -> np.ndarray:
+        """Return layers side by side, centred on the pool: by default the class token and the last mean patch token."""
+        ours, theirs = (normalize(np.hstack([each.layers[index] for index in layers])) for each in (self, pool))
         return np.asarray(normalize(ours - theirs.mean(0)))
 
 
@@ -144,13 +145,19 @@ def measure_audit(pool: Data, rng: np.random.Generator) -> dict[str, float]:
     labels[wrong] = (truth[wrong] + rng.integers(1, pool.classes, WRONG)) % pool.classes
     sample = Sample(pool.layers, pool.classes)
     scores, suggested = find_mistakes(sample, labels, pool.classes)
-    top = np.argsort(-scores)[:TOP]
-    theirs = np.argsort(-cleanlab_scores(pool[:AUDITED].for_rivals(pool), labels))[:TOP]
+    alone, _ = find_mistakes(Sample(pool[:AUDITED].layers, pool.classes), labels, pool.classes)
+
+    def found(scores: np.ndarray, least: float = 0) -> float:
+        top = np.argsort(-scores)[:TOP]
+        return float(100 * np.isin(wrong, top[scores[top] >= least]).mean())
+
     return {
-        "audit": np.isin(wrong, top[scores[top] >= MIN_SCORE]).mean(),
-        "cleanlab": np.isin(wrong, theirs).mean(),
-        "suggestion": (suggested == truth)[wrong].mean(),
-        "false alarms": (find_mistakes(sample, truth, pool.classes)[0] >= LIKELY).sum(),
+        "`audit`": found(scores, MIN_SCORE),
+        "With no pool": found(alone, MIN_SCORE),
+        "cleanlab, 2 layers": found(cleanlab_scores(pool[:AUDITED].for_rivals(pool), labels)),
+        "cleanlab, 4 layers": found(cleanlab_scores(pool[:AUDITED].for_rivals(pool, ALL_LAYERS), labels)),
+        "Suggestion is right": 100 * (suggested == truth)[wrong].mean(),
+        "False alarms": (find_mistakes(sample, truth, pool.classes)[0] >= LIKELY).sum(),
     }
 
 
@@ -173,7 +180,8 @@ def compare(folders: list[Path], stores: Path | None, seeds: int) -> None:
             rng = np.random.default_rng(seed)
             rows, others = np.split(rng.permutation(len(data)), [int(POOL_SHARE * len(data))])
             test = data[others]
-            for name, value in (measure_picks(data[rows], test, rng) | measure_audit(data[rows], rng)).items():
+            audited = measure_audit(data[rows], rng)
+            for name, value in (measure_picks(data[rows], test, rng) | audited).items():
                 results[name].append(value)
         table[folder.name] = {name: float(np.mean(values)) for name, values in results.items()}
         table[folder.name] |= {"classes": data.classes, "multiple": labels_to_match(table[folder.name])}
@@ -199,17 +207,8 @@ def compare(folders: list[Path], stores: Path | None, seeds: int) -> None:
     print(
         f"The median of the random labels to match is {np.median([row['multiple'] for row in table.values()]):.1f}x.\n"
     )
-    table["Mean"] = {
-        name: float(np.mean([row[name] for row in table.values()]))
-        for name in ("audit", "cleanlab", "suggestion", "false alarms")
-    }
-    print_table(
-        ["Data", "`audit`", "cleanlab", "Suggestion is right", "False alarms"],
-        (
-            [name, *(f"{row[each]:.1%}" for each in ("audit", "cleanlab", "suggestion")), f"{row['false alarms']:.1f}"]
-            for name, row in table.items()
-        ),
-    )
+    table["Mean"] = {name: float(np.mean([row[name] for row in table.values()])) for name in audited}
+    print_table(["Data", *audited], ([name, *(f"{row[each]:.1f}" for each in audited)] for name, row in table.items()))
 
 
 def peoples_mistakes(file: Path, stores: Path | None) -> None:
@@ -218,13 +217,15 @@ def peoples_mistakes(file: Path, stores: Path | None) -> None:
     data = embedded(files, [row["label"] for row in rows], stores_of(stores, file.stem))
     wrong = np.array([row["label"] != row["clean"] for row in rows])
     scores, _ = find_mistakes(Sample(data.layers, data.classes), data.truth, data.classes)
-    theirs = cleanlab_scores(data.for_rivals(data), data.truth)
-    ours, theirs = (roc_auc_score(wrong, each) for each in (scores, theirs))
-    print(f"{file.stem}, {wrong.sum():,} of {len(rows):,} wrong: AUROC {ours:.4f}, and cleanlab's {theirs:.4f}.")
+    theirs = [
+        cleanlab_scores(values, data.truth) for values in (data.for_rivals(data), data.for_rivals(data, ALL_LAYERS))
+    ]
+    ours, two, four = (roc_auc_score(wrong, each) for each in (scores, *theirs))
+    print(f"{file.stem}: {wrong.sum():,} of {len(rows):,} labels are wrong.")
+    print(f"The AUROC is {ours:.4f}. cleanlab's is {two:.4f} with 2 layers, and {four:.4f} with 4.")
     for least in (LIKELY, MIN_SCORE):
-        print(
-            f"{(scores >= least).sum():,} score {least} or more, and {wrong[scores >= least].sum():,} of those are wrong."
-        )
+        listed = wrong[scores >= least]
+        print(f"{len(listed):,} score {least} or more, and {listed.sum():,} of those are wrong.")
 
 
 def stores_of(root: Path | None, name: str) -> list[Path]:

@@ -164,6 +164,32 @@ def test_a_learner_follows_the_labels_within_its_sample_and_outside_it(monkeypat
     assert set(model.fit(Images(store)).next(99)) == {*range(0, 210, 21)} - set(first)
 
 
+def test_the_queue_follows_new_labels_in_a_store_with_more_than_the_learner_holds(monkeypatch):
+    monkeypatch.setattr(learner, "_MAX_LABELED", 6)
+    truth = pool_of([40, 40])
+    label(np.r_[:20, 40:60], truth)
+    model = Learner(Store.open(), Reporter())
+    monkeypatch.setattr(learner, "Sample", None)  # so that drawing the sample again would fail
+    first = model.fit(Images(Store.open())).next(1)
+    label(first, truth)
+    assert first[0] in model.fit(Images(Store.open()))._decided
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_tiny_pool_is_picked_whole(size):
+    truth = pool_of([1] * size)
+    assert sorted(picked(5)) == list(range(size))
+    label(np.arange(size - 1), truth)
+    assert picked(5).tolist() == [size - 1]
+
+
+def test_hard_labels_that_are_right_raise_no_alarm():
+    truth = np.arange(60) % 3
+    add_tiny(range(60), "labeled", labels=NAMES[truth].tolist())
+    give_features(clusters(truth) + 2.5 * np.random.default_rng(9).normal(size=(60, WIDTH)).astype("f"))
+    assert nslabels.audit().likely_wrong == 0
+
+
 @pytest.fixture
 def mislabelled():
     """The ids and true classes of one wrong label in each of the labelled set, val, test and the corrections."""
@@ -227,6 +253,9 @@ def test_many_labels_are_judged_in_parts(mislabelled, monkeypatch):
     monkeypatch.setattr(audit, "_AT_ONCE", 60)
     result = nslabels.audit()
     assert result.checked == 126 and set(result.issues["id"].to_pylist()[:4]) == set(mislabelled)
+    monkeypatch.setattr(audit, "_MAX_CLASSES", 2)
+    with pytest.raises(NslabelsError, match="up to 2 classes"):
+        nslabels.audit()
 
 
 def test_several_wrong_labels_are_mentioned_and_fewer_are_not(mislabelled):

@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
 _MIN_IN_CLASS = 3  # labels: with fewer, the others can't outvote a wrong one
 _AT_ONCE = 6000  # images, or more with many classes: the graph costs the square of this
 _MAX_AT_ONCE = 20_000
+_MAX_CLASSES = 2000  # a part holds several numbers for each image and class
 _SEVERAL = 3
 
 
@@ -56,7 +57,7 @@ def audit(options: AuditOptions) -> Audited:
     images = Images(store)
     given = given_labels(images)
     require(
-        len(_in_large_classes(given)["label"].unique()) > 1,
+        len(_classes(_in_large_classes(given))) > 1,
         f"An audit needs two classes with {_MIN_IN_CLASS} labelled images each. Add them with "
         "`nslabels add FOLDER --as labeled`, or give some with `nslabels label`.",
     )
@@ -123,7 +124,7 @@ def _judge(images: Images, table: FeatureTable, given: pa.Table, reporter: Repor
     # Copies of an image would vouch for each other.
     distinct = given.group_by(["hash", "label"], use_threads=False).aggregate([("id", "min")])
     distinct = _in_large_classes(distinct.take(stable_sample(np.arange(len(distinct)), len(distinct))))
-    names = distinct["label"].unique().sort()
+    names = _classes(distinct)
     ids: Ids = distinct["id_min"].to_numpy()
     labels = pc.index_in(distinct["label"], names).to_numpy().astype(np.int64)
     scores = np.full(len(ids), np.nan, np.float32)
@@ -133,17 +134,26 @@ def _judge(images: Images, table: FeatureTable, given: pa.Table, reporter: Repor
     parts = -(-len(ids) // at_once) if len(names) > 1 else 0
     pool = images.ids("selectable AND human_label IS NULL") if parts == 1 else ids[:0]
     pool = stable_sample(pool[table.has(pool)], at_once - len(ids)) if len(pool) else pool
-    ranks = rank_in_class(labels)
+    part_of = np.argsort(np.argsort(labels, stable=True)) % max(parts, 1)
+    is_example = rank_in_class(labels) < _MIN_IN_CLASS  # these are in every part, so that each has every class
     for part in range(parts):
         reporter.advance("Auditing", len(ids) * part // parts, len(ids))
-        # A small class is not divided, but is in every part.
-        rows = np.flatnonzero((ranks % parts == part) | (np.bincount(labels)[labels] < _MIN_IN_CLASS * parts))
-        raw = [table.take(np.concatenate([ids[rows], pool]), layer) for layer in table.layers]
-        scores[rows], suggested[rows] = find_mistakes(Sample(raw, len(names)), labels[rows], len(names))
+        rows = np.flatnonzero((part_of == part) | is_example)
+        sample = Sample([table.take(np.concatenate([ids[rows], pool]), layer) for layer in table.layers], len(names))
+        chances, others = find_mistakes(sample, labels[rows], len(names))
+        own = part_of[rows] == part
+        scores[rows[own]] = chances[own]
+        suggested[rows[own]] = others[own]
     reporter.advance("Auditing", len(ids), len(ids))
     judged = distinct.select(["hash", "label"]).append_column("suggested", names.take(suggested))
     judged = judged.append_column("score", pa.array(scores)).filter(~np.isnan(scores))
     return given.join(judged, ["hash", "label"], join_type="inner")
+
+
+def _classes(rows: pa.Table) -> pa.Array:
+    names = rows["label"].unique().sort()
+    require(len(names) <= _MAX_CLASSES, f"An audit takes up to {_MAX_CLASSES:,} classes, and there are {len(names):,}.")
+    return names
 
 
 def _with_features(given: pa.Table, table: FeatureTable) -> pa.Table:

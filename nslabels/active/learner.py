@@ -14,8 +14,7 @@ from nslabels.active.features import Embedder
 from nslabels.active.sample import Sample
 from nslabels.errors import require
 from nslabels.heads import linear
-from nslabels.heads.ensemble import Labels, SampleLabels
-from nslabels.heads.fit import labeled_sample
+from nslabels.heads.ensemble import Labels, SampleLabels, rank_in_class
 from nslabels.heads.graph import Matrix
 from nslabels.heads.linear import Head
 from nslabels.inspection.similar import nearest
@@ -24,6 +23,7 @@ from nslabels.sources.retire import matching_images
 from nslabels.store import Store
 from nslabels.store.features import FINAL, FeatureTable
 from nslabels.store.images import GONE, Images
+from nslabels.store.labels import class_index_map
 from nslabels.store.lineage import stable_sample
 from nslabels.store.tables import Ids
 
@@ -158,7 +158,7 @@ class Learner:
         """Learn from the labels in this version of the store. Those of val and test are not read."""
         self._images = images
         pool = self._pool(images)
-        names, ids, labels = _labels(images)
+        names, ids, labels = _labels(images, self._drawn.ids if self._drawn else pool[:0])
         table = self._embedder.features(np.concatenate([ids, images.with_labels("val")["id"].to_numpy()]))
         labels = labels[table.has(ids)]
         ids = ids[table.has(ids)]
@@ -208,7 +208,7 @@ class Learner:
         return pool[np.isin(pool, self._matching[1], kind="table")]
 
     def _draw(self, images: Images, pool: Ids) -> _Drawn | None:
-        names, labeled, _ = _labels(images)
+        names, labeled, _ = _labels(images, pool[:0])
         pool = stable_sample(pool, min(max(_POOL, 20 * len(names), 4 * self._picks), _MAX_POOL))
         ids = np.sort(np.concatenate([pool, labeled, stable_sample(images.ids(_REJECTED), _MAX_REJECTED)]))
         if not len(ids):
@@ -230,8 +230,15 @@ class Learner:
         return bool(lacks_labels or left < min(drawn.pool, len(pool)) / 2)
 
 
-def _labels(images: Images) -> tuple[list[str], Ids, Labels]:
-    """Return the classes, and the ids and class indices of a bounded number of labelled images, even over classes."""
+def _labels(images: Images, also: Ids) -> tuple[list[str], Ids, Labels]:
+    """Return the classes, and the ids and class indices of a bounded sample of the labelled images, even over classes.
+
+    Those in `also` are kept besides. A new label changes the sample by one image at most.
+    """
+    rows = images.labeled()
     names = sorted(images.class_counts())
-    ids, labels = labeled_sample(images, names)
-    return names, ids[:_MAX_LABELED], labels[:_MAX_LABELED]
+    ids = stable_sample(rows["id"].to_numpy(), len(rows))
+    labels = class_index_map(rows["label"].to_pylist(), names)[np.searchsorted(rows["id"].to_numpy(), ids)]
+    order = np.argsort(rank_in_class(labels), stable=True)
+    order = order[(np.arange(len(order)) < _MAX_LABELED) | np.isin(ids[order], also)]
+    return names, ids[order], labels[order]

@@ -12,6 +12,7 @@ from nslabels.heads.graph import Matrix
 _PRIOR_WRONG = 0.5
 _PRIOR_RIGHT = 10
 _SCALE_PRIOR = 5  # how firmly the log of the logits' scale is held to what their margins suggest
+_MAX_FITTED = 2_000_000  # logits, to fit the two numbers to
 _MAX_SCALE = 20
 _MAD_TO_DEVIATION = 1.4826
 
@@ -41,15 +42,17 @@ def _true_classes(logits: Matrix, labels: Labels) -> Matrix:
     variance = (_MAD_TO_DEVIATION * np.median(np.abs(margins - np.median(margins)))) ** 2
     usual = float(np.log(np.clip(2 * np.median(margins) / (variance + 1e-9), 1, _MAX_SCALE)))
 
-    def joint(log_scale: float, wrong: float) -> Matrix:
-        chances: Matrix = softmax(np.exp(log_scale) * logits, 1)
-        return chances * np.where(is_given, 1 - wrong, wrong / (logits.shape[1] - 1))
+    def joint(log_scale: float, wrong: float, rows: slice) -> Matrix:
+        chances: Matrix = softmax(np.exp(log_scale) * logits[rows], 1)
+        return chances * np.where(is_given[rows], 1 - wrong, wrong / (logits.shape[1] - 1))
 
     def loss(point: tuple[float, float]) -> float:
         wrong = expit(point[1])
         prior = _PRIOR_WRONG * np.log(wrong) + _PRIOR_RIGHT * np.log1p(-wrong) - _SCALE_PRIOR * (point[0] - usual) ** 2
-        return -float(np.log(joint(point[0], wrong).sum(1)).sum() + prior)
+        return -float(
+            np.log(joint(point[0], wrong, slice(None, None, logits.size // _MAX_FITTED + 1)).sum(1)).sum() + prior
+        )
 
     log_scale, log_odds = minimize(loss, [usual, -3], method="L-BFGS-B", bounds=[(-3, 4), (-12, 0)]).x
-    truth = joint(log_scale, expit(log_odds))
+    truth = joint(log_scale, expit(log_odds), slice(None))
     return np.asarray(truth / truth.sum(1, keepdims=True), np.float32)

@@ -18,7 +18,7 @@ import typer
 from cleanlab.rank import get_label_quality_scores
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import cross_val_predict
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import normalize
 
 import nslabels
@@ -41,6 +41,7 @@ BUDGETS = (5, 10, 20)  # labels for each class
 MULTIPLES = (1, 1.5, 2, 3, 4, 6, 10)  # of the first budget, at which the frozen head is measured
 POOL_SHARE = 0.8  # each seed draws its own pool, and scores on the rest
 TAIL = 20
+PICKED_ALARMS = "False alarms, picked labels"
 ALL_LAYERS = (0, 1, 2, 3)
 AUDITED, WRONG, TOP = 300, 30, 45
 
@@ -106,21 +107,27 @@ def rival() -> LogisticRegression:
 
 def cleanlab_scores(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return how far cleanlab doubts each label, from the cross-validated probabilities of a logistic regression."""
-    folds = min(5, np.bincount(labels).min())
+    folds = StratifiedKFold(min(5, np.bincount(labels).max()))
     return 1 - get_label_quality_scores(
         labels, cross_val_predict(rival(), values, labels, cv=folds, method="predict_proba")
     )
 
 
-def measure_picks(pool: Data, test: Data, rng: np.random.Generator) -> dict[str, float]:
+def false_alarms(sample: Sample, pool: Data, rows: np.ndarray) -> float:
+    """Return the percentage of these true labels that the audit calls probably wrong."""
+    found, labels = np.unique(pool.truth[rows], return_inverse=True)
+    return float(100 * (find_mistakes(sample, rows, labels, len(found))[0] >= LIKELY).mean())
+
+
+def measure_picks(sample: Sample, pool: Data, test: Data, rng: np.random.Generator) -> dict[str, float]:
     """The pool is in random order, so its first rows are the random choice."""
     results = {}
-    sample = Sample(pool.layers, pool.classes)
     rows = np.empty(0, np.intp)
     for budget in BUDGETS:
         rows = pick_more(sample, pool, rows, budget * pool.classes)
         results[f"pick {budget}"] = accuracy_with_pool(sample, pool, rows, test)
         results[f"random {budget}"] = accuracy_with_pool(sample, pool, np.arange(len(rows)), test)
+    results[PICKED_ALARMS] = false_alarms(sample, pool, rows[: BUDGETS[1] * pool.classes])
     train, held_out = pool.for_rivals(pool), test.for_rivals(pool)
     for multiple in MULTIPLES:
         if (count := int(multiple * BUDGETS[0] * pool.classes)) <= len(pool):
@@ -136,16 +143,15 @@ def measure_picks(pool: Data, test: Data, rng: np.random.Generator) -> dict[str,
     return results
 
 
-def measure_audit(pool: Data, rng: np.random.Generator) -> dict[str, float]:
+def measure_audit(sample: Sample, pool: Data, rng: np.random.Generator) -> dict[str, float]:
     """Audit labels that are even over the classes, beside the rest of the pool, with and without mistakes."""
-    pool = pool[np.argsort(rank_in_class(pool.truth), stable=True)]
-    truth = pool.truth[:AUDITED]
+    rows = np.argsort(rank_in_class(pool.truth), stable=True)[:AUDITED]
+    truth = pool.truth[rows]
     labels = truth.copy()
     wrong = rng.choice(AUDITED, WRONG, replace=False)
     labels[wrong] = (truth[wrong] + rng.integers(1, pool.classes, WRONG)) % pool.classes
-    sample = Sample(pool.layers, pool.classes)
-    scores, suggested = find_mistakes(sample, labels, pool.classes)
-    alone, _ = find_mistakes(Sample(pool[:AUDITED].layers, pool.classes), labels, pool.classes)
+    scores, suggested = find_mistakes(sample, rows, labels, pool.classes)
+    alone, _ = find_mistakes(Sample(pool[rows].layers, pool.classes), np.arange(AUDITED), labels, pool.classes)
 
     def found(scores: np.ndarray, least: float = 0) -> float:
         top = np.argsort(-scores)[:TOP]
@@ -154,10 +160,10 @@ def measure_audit(pool: Data, rng: np.random.Generator) -> dict[str, float]:
     return {
         "`audit`": found(scores, MIN_SCORE),
         "With no pool": found(alone, MIN_SCORE),
-        "cleanlab, 2 layers": found(cleanlab_scores(pool[:AUDITED].for_rivals(pool), labels)),
-        "cleanlab, 4 layers": found(cleanlab_scores(pool[:AUDITED].for_rivals(pool, ALL_LAYERS), labels)),
+        "cleanlab, 2 layers": found(cleanlab_scores(pool[rows].for_rivals(pool), labels)),
+        "cleanlab, 4 layers": found(cleanlab_scores(pool[rows].for_rivals(pool, ALL_LAYERS), labels)),
         "Suggestion is right": 100 * (suggested == truth)[wrong].mean(),
-        "False alarms": (find_mistakes(sample, truth, pool.classes)[0] >= LIKELY).sum(),
+        "False alarms": false_alarms(sample, pool, rows),
     }
 
 
@@ -179,9 +185,10 @@ def compare(folders: list[Path], stores: Path | None, seeds: int) -> None:
         for seed in range(seeds):
             rng = np.random.default_rng(seed)
             rows, others = np.split(rng.permutation(len(data)), [int(POOL_SHARE * len(data))])
-            test = data[others]
-            audited = measure_audit(data[rows], rng)
-            for name, value in (measure_picks(data[rows], test, rng) | audited).items():
+            pool = data[rows]
+            sample = Sample(pool.layers, pool.classes)
+            audited = measure_audit(sample, pool, rng)
+            for name, value in (measure_picks(sample, pool, data[others], rng) | audited).items():
                 results[name].append(value)
         table[folder.name] = {name: float(np.mean(values)) for name, values in results.items()}
         table[folder.name] |= {"classes": data.classes, "multiple": labels_to_match(table[folder.name])}
@@ -207,8 +214,9 @@ def compare(folders: list[Path], stores: Path | None, seeds: int) -> None:
     print(
         f"The median of the random labels to match is {np.median([row['multiple'] for row in table.values()]):.1f}x.\n"
     )
-    table["Mean"] = {name: float(np.mean([row[name] for row in table.values()])) for name in audited}
-    print_table(["Data", *audited], ([name, *(f"{row[each]:.1f}" for each in audited)] for name, row in table.items()))
+    columns = [*audited, PICKED_ALARMS]
+    table["Mean"] = {name: float(np.mean([row[name] for row in table.values()])) for name in columns}
+    print_table(["Data", *columns], ([name, *(f"{row[each]:.1f}" for each in columns)] for name, row in table.items()))
 
 
 def peoples_mistakes(file: Path, stores: Path | None) -> None:
@@ -216,7 +224,7 @@ def peoples_mistakes(file: Path, stores: Path | None) -> None:
     files = [file.parent / row["path"] for row in rows]
     data = embedded(files, [row["label"] for row in rows], stores_of(stores, file.stem))
     wrong = np.array([row["label"] != row["clean"] for row in rows])
-    scores, _ = find_mistakes(Sample(data.layers, data.classes), data.truth, data.classes)
+    scores, _ = find_mistakes(Sample(data.layers, data.classes), np.arange(len(data)), data.truth, data.classes)
     theirs = [
         cleanlab_scores(values, data.truth) for values in (data.for_rivals(data), data.for_rivals(data, ALL_LAYERS))
     ]

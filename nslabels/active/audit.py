@@ -140,7 +140,7 @@ def _judge(images: Images, table: FeatureTable, given: pa.Table, reporter: Repor
         reporter.advance("Auditing", len(ids) * part // parts, len(ids))
         rows = np.flatnonzero((part_of == part) | is_example)
         sample = Sample([table.take(np.concatenate([ids[rows], pool]), layer) for layer in table.layers], len(names))
-        chances, others = find_mistakes(sample, labels[rows], len(names))
+        chances, others = find_mistakes(sample, np.arange(len(rows)), labels[rows], len(names))
         own = part_of[rows] == part
         scores[rows[own]] = chances[own]
         suggested[rows[own]] = others[own]

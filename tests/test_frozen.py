@@ -10,10 +10,23 @@ from PIL import Image, ImageDraw
 from test_embed import save_backbone
 
 import nslabels
-from helpers import CLASSES, make_folder, rows, snapshot, stop_at, stored_probabilities, timm_probabilities, write
+from helpers import (
+    CLASSES,
+    make_folder,
+    rows,
+    snapshot,
+    stop_at,
+    store_iteration,
+    stored_probabilities,
+    timm_probabilities,
+    write,
+)
 from nslabels import NslabelsError
 from nslabels.cli import render
+from nslabels.store import Store, features
 from nslabels.trainer import checkpoint, teacher
+from nslabels.trainer import run as run_module
+from nslabels.vision.frozen import embedded_backbones
 
 QUICK = {"steps": 6, "batch_size": 16}
 
@@ -47,6 +60,30 @@ def test_a_head_uses_the_features_that_the_store_has_and_can_learn_a_manifest(un
     nslabels.query("label <> 'red' OR id % 2 = 0")
     result = nslabels.train("manifest.lance", frozen=True)
     assert result.pseudo_labeled == rows("SELECT count(*) FROM manifest")[0][0] < 90 and result.val_accuracy > 0.9
+
+
+def test_a_head_follows_a_manifests_weights_and_can_teach_a_run(untaught):
+    nslabels.embed(model=untaught)
+    ids, truth = zip(*rows("SELECT id, true_label FROM images WHERE split = 'unlabeled' ORDER BY id"), strict=True)
+    wrong = [(CLASSES.index(name) + image % 3 // 2 + image % 3 % 2) % 3 for image, name in zip(ids, truth, strict=True)]
+    store_iteration(ids, np.eye(3)[wrong], CLASSES)  # two in three are wrong, in the same way
+    accuracies = []
+    for weight in (None, "CASE WHEN id % 3 = 0 THEN 1 ELSE 0.001 END"):
+        nslabels.query(weight=weight)
+        accuracies.append(nslabels.train("manifest.lance", frozen=True).val_accuracy)
+    assert accuracies[0] < 0.8 < accuracies[1]
+    assert nslabels.run(teacher="student-2", **QUICK).control
+
+
+def test_warm_students_of_a_head_continue_each_other(untaught, monkeypatch):
+    monkeypatch.setattr(run_module, "MIN_GAIN", -1)
+    nslabels.run(frozen=True, model=untaught, warm=True, rounds=2, control=False, **QUICK)
+    assert rows("SELECT init FROM models WHERE name LIKE 'student%'") == [("teacher-1",), ("student-1",)]
+
+
+def test_a_student_in_training_is_never_taken_for_a_backbone(taught):
+    nslabels.run(where="distance < 1e9", relabels=2, control=False, **QUICK)
+    assert len(features.tables_of(Store.open())) > 1 and not embedded_backbones(Store.open())
 
 
 def test_training_options_are_refused_beside_frozen(untaught):

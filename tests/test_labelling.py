@@ -19,7 +19,7 @@ from nslabels.store.records import Model
 from nslabels.vision import models
 from nslabels.vision.backbone import load_backbone
 from nslabels.vision.distributed import SINGLE_RANK
-from nslabels.vision.label_sources import Teacher
+from nslabels.vision.label_sources import FunctionSource, Teacher
 from nslabels.vision.labelling import Labeller
 from nslabels.vision.loader import Loader
 
@@ -100,12 +100,12 @@ def test_a_function_is_asked_only_for_images_with_features(taught):
         return np.eye(3)[ids % 3]
 
     teacher = Teacher(name="votes", classes=CLASSES, digest="abc")
-    done = labeller(top_k=1).with_function(teacher, by_id, [table], distances=table)
+    done = labeller(top_k=1).write(FunctionSource(teacher, by_id, [table]), table)
     assert (done.iteration.teacher, done.iteration.images, done.failed) == ("votes", 119, 1)
     assert rows("SELECT bool_and(label_id = id % 3), count(distance) FROM latest") == [(True, 119)]
     assert len(rows("FROM failures")) == 1
     with pytest.raises(NslabelsError, match="NaN"):
-        labeller().with_function(teacher, lambda ids: by_id(ids) * np.nan, [table])
+        labeller().write(FunctionSource(teacher, lambda ids: by_id(ids) * np.nan, [table]))
 
 
 def test_an_iteration_is_reused_only_while_it_has_all_that_is_asked(taught):

@@ -273,6 +273,13 @@ def test_with_no_val_one_is_held_out_if_there_are_enough_labels(count, held, ver
     assert any("nothing is checked" in note for note in result.notes) == (not held)
 
 
+def test_val_is_not_held_out_of_what_the_starting_weights_have_learnt():
+    nslabels.add(make_folder("train", dict.fromkeys(CLASSES, 50)), as_="labeled")
+    nslabels.add(make_folder("pool", dict.fromkeys(CLASSES, 4), seed=1))
+    nslabels.run(init=nslabels.train(model="nsnet16", steps=2).name, control=False, **QUICK)
+    assert nslabels.status().images["val"] == 0
+
+
 def test_with_no_labels_a_pretrained_teacher_needs_no_control(taught):
     shutil.copytree("nslabels.db/models/teacher", "outside")
     shutil.rmtree("nslabels.db")

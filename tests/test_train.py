@@ -222,7 +222,7 @@ def test_on_a_cpu_a_large_model_gets_fewer_passes_but_always_one(monkeypatch):
     def passes(images, size):
         stats = DataStats(labeled=images, pseudo_labeled=0, side=500, aspect=1)
         recipe = config.resolve(
-            TrainOptions(img_size=size), stats, network, (size, size), CPU, 1, config.Start(pretrained=True)
+            TrainOptions(img_size=size), stats, network, (size, size), CPU, 1, config.InitialWeights(pretrained=True)
         )
         return round(recipe.steps * recipe.batch_size / images)
 

@@ -66,7 +66,7 @@ def _reference(ctx: Context, job: TrainJob, classes: list[str]) -> Iteration | N
         return source if source.complete else None
     for iteration in reversed(store.complete_iterations()):
         teacher = lineage.stored_model(store, iteration.teacher_digest)
-        if teacher and teacher.features and sorted(store.classes(iteration.classes)) == sorted(classes):
+        if teacher and teacher.is_head and sorted(store.classes(iteration.classes)) == sorted(classes):
             return iteration
     return None
 

@@ -100,7 +100,7 @@ class DataStats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class InitialWeights:
     """What the defaults need to know of the starting weights."""
 
     pretrained: bool
@@ -153,7 +153,7 @@ def input_shape(spec: models.ModelSpec, width: int) -> tuple[int, int]:
     return round(width * native_height / native_width), width
 
 
-def default_samples(stats: DataStats, flops: int, device: torch.device, start: Start) -> float:
+def default_samples(stats: DataStats, flops: int, device: torch.device, start: InitialWeights) -> float:
     """Return how many samples a training sees. `flops` is the cost of one image's forward pass."""
     distinct = stats.labeled + stats.pseudo_labeled
     # Small sets need many passes and large ones few. Training from scratch needs more, and a GPU can afford more still.
@@ -169,15 +169,15 @@ def default_samples(stats: DataStats, flops: int, device: torch.device, start: S
     return min(samples, affordable * _HEAD_SHARE) if start.continues_head else max(min(samples, affordable), distinct)
 
 
-def inherit(options: TrainOptions, spec: models.ModelSpec, elder: Model | None) -> TrainOptions:
-    """Fill in what follows from `elder`, which is the teacher or else the model that training continues."""
-    if elder is None:
+def inherit(options: TrainOptions, spec: models.ModelSpec, earlier: Model | None) -> TrainOptions:
+    """Fill in what follows from `earlier`, which is the teacher or else the model that training continues."""
+    if earlier is None:
         return options
     # Flips and colour say what leaves a class unchanged, whichever network learns it.
     names = ["hflip", "vflip", "color"] if options.aug else []
-    if elder.architecture == spec.config["architecture"] and not spec.record:
+    if earlier.architecture == spec.config["architecture"] and not spec.record:
         names.append("img_size")
-    return with_defaults(options, copy_options(elder, names))
+    return with_defaults(options, copy_options(earlier, names))
 
 
 def resolve(
@@ -187,7 +187,7 @@ def resolve(
     size: tuple[int, int],
     device: torch.device,
     ranks: int,
-    start: Start,
+    start: InitialWeights,
 ) -> TrainConfig:
     """Pick every remaining default. `options` already has the image size and the rates of dropout."""
     shape = models.channels(network), *size

@@ -28,7 +28,7 @@ def students_without_control(store: Store, model: Model | None) -> tuple[list[Mo
     """Return `model` and the students that it continues, back to one that has a control; and that control."""
     runs = [run for run in store.catalog.all(Run) if run.student and run.control]
     controls = {store.catalog.get(Model, run.student or "").digest: run.control for run in runs}
-    students = [each for each in lineage.parents(store, model) if lineage.teaching(store, each)]
+    students = [each for each in lineage.parents(store, model) if lineage.teaching(store, each) and not each.is_head]
     for index, each in enumerate(students):
         if each.digest in controls:
             return students[:index], controls[each.digest]

@@ -146,7 +146,7 @@ def prepare(
     teacher = lineage.teacher_of(store, source) if source else None
     options = config.inherit(options, spec, teacher or spec.record)
     whole = replace(stats, pseudo_labeled=pool or stats.pseudo_labeled)
-    under_head = bool(teacher and teacher.features)  # whose own size suits only its backbone
+    under_head = bool(teacher and teacher.is_head)  # whose own size suits only its backbone
     teacher_size = source.img_size if source and not under_head else None
     width = options.img_size or config.default_img_size(store, spec, teacher_size, stats, ctx.device)
     if under_head and not options.img_size:
@@ -155,10 +155,10 @@ def prepare(
     size = config.input_shape(spec, width)
     # A run's student that continues a model from scratch has as much to learn as one that starts from scratch.
     line = lineage.parents(store, spec.record if spec.pretrained else None)
-    kind = config.Start(
+    kind = config.InitialWeights(
         pretrained=spec.pretrained and (not pool or all(each.pretrained for each in line)),
         relabelled=bool(pool),
-        continues_head=any(each.features for each in line),
+        continues_head=any(each.is_head for each in line),
     )
     if kind.continues_head:  # such a head reads faint directions of the features, which dropout would drown
         options = config.with_defaults(options, TrainOptions(drop=0))

@@ -37,7 +37,7 @@ def choose_start(store: Store, options: TrainOptions, source: Iteration | None, 
     if options.model is None and source and source.teacher_digest:  # imported labels have no teacher to copy
         teacher = lineage.stored_model(store, source.teacher_digest)
         # A head on frozen features is itself the best start, since it has its backbone's weights untouched.
-        name = source.teacher if teacher is None else teacher.name if teacher.features else teacher.origin
+        name = source.teacher if teacher is None else teacher.name if teacher.is_head else teacher.origin
         scratch |= options.init is None and teacher is not None and not teacher.pretrained
     spec = models.resolve(store, name)
     if options.init == "pretrained" and not spec.pretrained:

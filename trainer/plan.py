@@ -13,6 +13,8 @@ from nslabels.heads.fit import pool_sample
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.base import as_tuple
 from nslabels.options.training import RunOptions
+from nslabels.store import Store
+from nslabels.store.features import Features
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.records import Model
 from nslabels.threads import cores
@@ -31,6 +33,7 @@ _EMBEDDING_SHARE = 0.6  # of `--minutes`
 _EFFICIENCY = 0.5  # of a network's passes, against one large matrix product
 _SMALL_STUDENT = "resnet18.a1_in1k"
 _MAX_SIDE_FOR_SMALL_STUDENT = 96
+_MAX_CLASSES_FOR_SMALL_STUDENT = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +65,30 @@ def within_budget(ctx: Context, options: RunOptions, backbones: list[str]) -> li
     return kept or backbones[:1]
 
 
-def default_students(teacher: Model, stats: DataStats) -> list[str]:
+def default_students(store: Store, teacher: Model, stats: DataStats) -> list[str]:
     """Return the students of a head on frozen features, smallest first. The last is the teacher itself, fine-tuned."""
-    return [_SMALL_STUDENT, teacher.name] if small_network_may_win(teacher, stats) else [teacher.name]
+    return [_SMALL_STUDENT, teacher.name] if small_network_may_win(store, teacher, stats) else [teacher.name]
 
 
-def small_network_may_win(head: Model, stats: DataStats) -> bool:
+def count_rounds(options: RunOptions, networks: int, device: torch.device, *, fresh: bool) -> int:
+    """Return the most students that a run trains. `fresh` is whether each starts again from its teacher's start."""
+    listed = max(networks, len(as_tuple(options.ratio)))
+    usual = 3 if options.paper or (device.type == "cuda" and fresh) else 1
+    return options.rounds or (listed if listed > 1 else usual)
+
+
+def small_network_may_win(store: Store, head: Model, stats: DataStats) -> bool:
     """Return whether a small network may beat a head on frozen features.
 
     If a middle layer suited the images best, they are unlike the backbone's own, and a network that trains on them in
-    full can do better. On small images that costs little.
+    full can do better. On small images of a few classes, a short training is enough for that.
     """
-    return stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and head.layer.startswith("block")
+    blocks = [layer for layer in store.catalog.get(Features, head.features).layers if layer.startswith("block")]
+    return _suits_small_network(stats, len(store.classes(head.classes))) and head.layer in blocks[:-1]
+
+
+def _suits_small_network(stats: DataStats, classes: int) -> bool:
+    return stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and classes <= _MAX_CLASSES_FOR_SMALL_STUDENT
 
 
 def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: DataStats) -> Plan:
@@ -90,7 +105,7 @@ def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: 
             steps.append((f"Try {name} on the labels and, if it helps, fit a better head", _embedding_flops(ctx, name)))
             network = name
     elif teacher.fine_tune is not None:
-        network = str(teacher.fine_tune.get("model") or network)
+        network = str(teacher.fine_tune.get("model") or _trained_init(teacher.fine_tune) or network)
         flops, samples = _training(ctx, options, network, replace(stats, pseudo_labeled=0), frozen=False)
         steps.append((f"Train a teacher from {network}, and label the pool", flops * (3 * samples + to_label)))
     elif teacher.stored:
@@ -99,15 +114,22 @@ def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: 
         steps.append((f"Start from the imported labels of iteration {teacher.imported}", 0))
 
     stored = ctx.store.catalog.find(Model, network)
-    frozen = bool(teacher.backbones or (stored and stored.features)) and not options.student
-    students = list(as_tuple(options.student)) or [network] * (options.rounds or (3 if options.paper else 1))
-    if frozen and stats.side < _MAX_SIDE_FOR_SMALL_STUDENT and not options.rounds:
+    frozen = bool(teacher.backbones or (stored and stored.is_head)) and not options.student
+    from_scratch = options.init == "scratch" or not models.resolve(ctx.store, network).pretrained
+    under_head = bool(teacher.backbones or (stored and stored.is_head))
+    students = list(as_tuple(options.student)) or [network]
+    classes = len(teacher.prompts or Images(ctx.store).class_counts())
+    if frozen and _suits_small_network(stats, classes) and options.warm is None:
         students.insert(0, _SMALL_STUDENT)
+    count = count_rounds(options, len(students), ctx.device, fresh=not (options.warm or from_scratch or under_head))
+    students = (students + students[-1:] * count)[:count]
     for name in students:
         flops, samples = _training(ctx, options, name, stats, frozen=frozen and name == network)
         samples = options.steps * (options.batch_size or 64) if options.steps else samples
         # A backward pass costs two forward ones, and relabelling about one more.
-        steps.append((f"Train a noised student from {name if name != network else 'the teacher'}", 4 * flops * samples))
+        start = "the teacher" if name == network else name
+        condition = ", if the head is on a middle layer" if frozen and name != network else ""
+        steps.append((f"Train a noised student from {start}{condition}", 4 * flops * samples))
     if options.control and stats.labeled:
         steps.append(("Train a control on the labelled images alone", 0.75 * steps[-1][1]))
 
@@ -116,6 +138,10 @@ def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: 
         seconds *= 60 * options.minutes / seconds.sum()
     table = pa.table({"step": [text for text, _ in steps], "seconds": seconds.round()})
     return Plan(steps=table, seconds=float(seconds.sum().round()), notes=ctx.reporter.notes)
+
+
+def _trained_init(options: dict[str, object]) -> object:
+    return options.get("init") if options.get("init") not in ("scratch", "pretrained") else None
 
 
 def _embedding_flops(ctx: Context, backbone: str) -> float:
@@ -130,7 +156,7 @@ def _training(ctx: Context, options: RunOptions, name: str, stats: DataStats, *,
     spec = models.resolve(ctx.store, name)
     size = options.img_size or config.default_img_size(ctx.store, spec, None, stats, ctx.device)
     flops = planned_input(ctx.store, name, ctx.device, size)[1]
-    kind = config.Start(pretrained=spec.pretrained, relabelled=stats.pseudo_labeled > 0, continues_head=frozen)
+    kind = config.InitialWeights(pretrained=spec.pretrained, relabelled=stats.pseudo_labeled > 0, continues_head=frozen)
     return flops, config.default_samples(stats, flops, ctx.device, kind)
 
 

@@ -50,7 +50,7 @@ class Relabeller:
         # It is built differently from a student in training, so it shares no compiled code, and has just one pass.
         labeller = self._labeller(compile=False if self._run.options.compile is False else None)
         with self._timed():
-            if model and model.features:
+            if model and model.is_head:
                 return labeller.with_stored_head(model, own_features=True, newest=newest).iteration
             return labeller.with_model(models.load(store, teacher), own_features=features, newest=newest).iteration
 
@@ -113,6 +113,7 @@ class Relabeller:
             predicate = f"(\n{predicate}\n) IS NOT FALSE"  # there is nothing to agree with yet
         balance = options.balance or "auto"
         align = options.align or ("auto" if iteration.top_k > 1 else "none")
+        has_distances = any(each.distances for each in store.complete_iterations() if each.number <= iteration.number)
         growing_share = round(_FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress, 3)
         return QueryOptions(
             predicate,
@@ -121,7 +122,7 @@ class Relabeller:
             top_share=options.top_share or (growing_share if balance == "auto" else None),
             adaptive=options.adaptive,
             weight=options.weight,
-            in_domain=options.in_domain is not False and any(each.distances for each in store.complete_iterations()),
+            in_domain=options.in_domain is not False and has_distances,
             iteration=iteration.number,
             out=None,
             store=store.path,

@@ -39,7 +39,8 @@ _PAPER = RunOptions(
     temperature=1,
     in_domain=False,
 )
-_ONLY_MANIFEST = 0.7  # how far through the run a lone manifest counts as, since there is no later chance to trust more
+# The trusted share of each class grows over a run. A single manifest gets the share of this far through it.
+_SINGLE_MANIFEST_PROGRESS = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,7 @@ def self_train(run: RunState, relabeller: Relabeller) -> RunModels:
         student=tuned.name,
         control=_train_control(run, student, tuned=tuned is not student),
         student_was_named=bool(run.options.student),
-        prefer_teacher=students.fine_tunes_head(run, student),
+        prefer_teacher=students.starts_from_head(run, student),
     )
 
 
@@ -113,15 +114,18 @@ def _train_round(
         else:
             iteration = run.ctx.store.iteration(run.first_teacher.imported)
         labelling_seconds = run.elapsed - started
-        manifest = relabeller.select(iteration, number, _ONLY_MANIFEST if rounds == relabeller.relabels == 1 else 0)
+        is_single = rounds == 1 and relabeller.relabels == 1
+        manifest = relabeller.select(iteration, number, _SINGLE_MANIFEST_PROGRESS if is_single else 0)
 
         options = budget.fit_student_to_minutes(
             run, stage, options, manifest, rounds - number + 1, labelling_seconds, relabeller.relabels
         )
         job = run.prepare(stage, options, manifest, Images(run.ctx.store).table.count_rows("selectable"))
         ends = budget.segment_ends(run, stage, job, relabeller.relabels)
-        if rounds == len(ends) == 1:
-            job = replace(job, manifest=relabeller.select(iteration, number, _ONLY_MANIFEST), pseudo_labeled=None)
+        if rounds == 1 and len(ends) == 1:  # the budget may only now have shown that there is a single manifest
+            job = replace(
+                job, manifest=relabeller.select(iteration, number, _SINGLE_MANIFEST_PROGRESS), pseudo_labeled=None
+            )
         relabelling = f", in which the student relabels the pool {len(ends) - 1:,} times" if len(ends) > 2 else ""
         run.ctx.reporter.note(f"Round {number} of {rounds}{relabelling}.")
         role, rival = ("pretrained", None) if run.options.two_stage else ("student", baseline)
@@ -134,7 +138,8 @@ def _train_round(
 def run(options: RunOptions) -> Outcome | Plan:
     """Self-train, judge the result, and leave the best model as the default one, with its labels as the newest."""
     started = time.monotonic()
-    settings = config.with_defaults(options, _PAPER) if options.paper else options
+    paper = _PAPER if options.classes is None else replace(_PAPER, frozen=None)  # class names need a head
+    settings = config.with_defaults(options, paper) if options.paper else options
     with open_context(run, options) as ctx:
         store = ctx.store
         stopped = ctx.on_rank0(lambda: find_stopped(store, options))
@@ -160,7 +165,7 @@ def run(options: RunOptions) -> Outcome | Plan:
         best = ctx.on_rank0(lambda: hand_over(ctx, judged.best, options.name))
         relabeller.label(best.name, newest=True)  # since `query` and `sql` read the newest iteration
         state.update(student=found.student, control=found.control, best=best.name, verdict=judged.verdict.word)
-        ctx.on_rank0(lambda: model_files.release(store, best.name))
+        ctx.on_rank0(lambda: model_files.release_name(store, best.name))
         measured = [best.name, found.teacher if found.student_was_named else None]
         sizes = ctx.on_rank0(lambda: {name: measure_size(ctx, name) for name in measured if name})
 
@@ -238,7 +243,7 @@ def _fit_heads(run: RunState, relabeller: Relabeller) -> Model:
     if len(backbones) == 1:
         return teacher
     job = HeadJob(backbones=backbones, prompts=choice.prompts)
-    larger = run.fit_head("larger teacher", "teacher", job, teacher.name)
+    larger = run.fit_head("ensemble teacher", "teacher", job, teacher.name)
     return larger if larger.promoted else teacher
 
 

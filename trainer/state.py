@@ -16,7 +16,7 @@ from nslabels.selection.query import check_expressions
 from nslabels.sources.holdout import hold_out
 from nslabels.sources.lazy import read_unread
 from nslabels.sources.near_copies import find_near_copies
-from nslabels.store import Store, model_files
+from nslabels.store import Store, lineage, model_files
 from nslabels.store.images import TRAINABLE, Images
 from nslabels.store.records import Grouping, Iteration, Manifest, Model, Run
 from nslabels.trainer.config import copy_options, names_in
@@ -59,7 +59,7 @@ class RunState:
         if stage not in self.record.stages:
             return None
         name = self.record.stages[stage]["model"]
-        self.ctx.on_rank0(lambda: model_files.release(self.ctx.store, name))
+        self.ctx.on_rank0(lambda: model_files.release_name(self.ctx.store, name))
         return self.ctx.store.catalog.get(Model, name)
 
     def prepare(
@@ -146,7 +146,9 @@ def begin(store: Store, options: RunOptions, teacher: TeacherChoice, reporter: R
     catalog = store.catalog
     read_unread(store, None, reporter)
     find_near_copies(store, reporter)
-    _ensure_val(store, reporter, may_hold_out=not teacher.stored)  # a teacher that exists has learnt from every label
+    # A model that exists has learnt from every label, so none of those could score it.
+    starts_trained = teacher.stored or {options.model, options.init} & lineage.trained_here(store)
+    _ensure_val(store, reporter, may_hold_out=not starts_trained)
     store.upgrade()
     run = Run(
         number=0,

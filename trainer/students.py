@@ -11,7 +11,7 @@ from nslabels.store.records import Model
 from nslabels.trainer.budget import FINE_TUNE_SHARE
 from nslabels.trainer.config import with_defaults
 from nslabels.trainer.control import same_start_as
-from nslabels.trainer.plan import default_students, measure_data, small_network_may_win
+from nslabels.trainer.plan import count_rounds, default_students, measure_data, small_network_may_win
 from nslabels.trainer.state import RunState
 from nslabels.vision import models
 
@@ -22,9 +22,10 @@ class Rounds:
 
     run: RunState
     count: int
-    networks: tuple[str, ...]  # one for each round, if they were named or the teacher is a head on frozen features
-    warm: bool  # otherwise, whether each continues its teacher
-    fresh: TrainOptions  # and if not, where each starts
+    # Where a student starts is settled by the first of these three that applies.
+    networks: tuple[str, ...]  # one for each round: those that were named, or the defaults for a head
+    warm: bool  # whether each student continues from its teacher's weights
+    fresh: TrainOptions  # the first teacher's own starting weights
     distils: bool  # whether the student is expected to stay below its teacher, so that it should not relabel the pool
 
     def options(self, number: int, teacher: str | None) -> TrainOptions:
@@ -51,7 +52,7 @@ class Rounds:
         if self.run.options.student:
             trained = trained[len(self.networks) - 1 :] or trained[-1:]
         # With no val, the later student wins, except that fine-tuning a head seldom beats training another network.
-        return max(reversed(trained), key=lambda each: (each.val_accuracy or 0, not fine_tunes_head(self.run, each)))
+        return max(reversed(trained), key=lambda each: (each.val_accuracy or 0, not starts_from_head(self.run, each)))
 
 
 def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
@@ -60,29 +61,28 @@ def plan_rounds(run: RunState, teacher: str | None) -> Rounds:
     store = run.ctx.store
     line = lineage.parents(store, store.catalog.find(Model, teacher or ""))
     networks = as_tuple(options.student)
-    head = line[0] if line and line[0].features else None
-    if not networks and head and options.warm is not False:
-        defaults = [head.name] if options.warm else default_students(head, measure_data(run.ctx))
-        networks = tuple(run.ctx.on_rank0(lambda: [each for each in defaults if _loads(run, each)])[: options.rounds])
+    head = line[0] if line and line[0].is_head else None
+    if not networks and head and options.warm is None:
+        if "students" not in run.record.plan:  # recorded, since a download may work one time and not the next
+            defaults = default_students(store, head, measure_data(run.ctx))
+            loadable = run.ctx.on_rank0(lambda: [each for each in defaults if _loads(run, each)])
+            run.update(plan=run.record.plan | {"students": loadable[: options.rounds]})
+        networks = tuple(run.record.plan["students"])
     warm = options.warm if options.warm is not None else not networks and bool(line) and _should_continue(run, line[-1])
 
-    listed = max(len(networks), len(as_tuple(options.ratio)))
-    # Fresh students of a head on frozen features would only pass their own mistakes on.
-    iterates = run.ctx.device.type == "cuda" and not warm and not head
-    usual = 3 if options.paper or iterates else 1
     return Rounds(
         run=run,
-        count=options.rounds or (listed if listed > 1 else usual),
+        count=count_rounds(options, len(networks), run.ctx.device, fresh=not warm and not head),
         networks=networks,
         warm=warm,
-        distils=bool(options.student and head and not small_network_may_win(head, measure_data(run.ctx))),
+        distils=bool(options.student and head and not small_network_may_win(store, head, measure_data(run.ctx))),
         fresh=same_start_as(line[-1]) if line else TrainOptions(model=teacher),
     )
 
 
-def fine_tunes_head(run: RunState, student: Model) -> bool:
+def starts_from_head(run: RunState, student: Model) -> bool:
     """Return whether a student's weights go back to a head on frozen features."""
-    return any(each.features for each in lineage.parents(run.ctx.store, student))
+    return any(each.is_head for each in lineage.parents(run.ctx.store, student))
 
 
 def fine_tune_options(run: RunState, model: Model, size: int | None = None) -> TrainOptions:
@@ -105,7 +105,7 @@ def _loads(run: RunState, name: str) -> bool:
 def _should_continue(run: RunState, root: Model) -> bool:
     """Return whether to continue the teacher. Pretrained weights are a better start, but random ones are not."""
     with suppress(NslabelsError):  # the weights that it started from may be gone
-        return bool(root.features) or not (root.pretrained and models.resolve(run.ctx.store, root.origin))
+        return root.is_head or not (root.pretrained and models.resolve(run.ctx.store, root.origin))
     return True
 
 

@@ -20,12 +20,11 @@ from nslabels.trainer.config import copy_options, names_in
 from nslabels.trainer.control import same_start_as
 from nslabels.vision import models
 from nslabels.vision.backbone import Backbone, load_backbone
-from nslabels.vision.frozen import Prompts, read_names
+from nslabels.vision.frozen import Prompts, zero_shot_classifier
 from nslabels.vision.labelling import Labeller
 from nslabels.vision.text import names_have_meaning
 
 LARGE_BACKBONE = "vit_base_patch14_dinov2.lvd142m"
-_TRIAL_IMAGES = 400  # labelled ones, that a backbone is tried on before it embeds the pool
 _MIN_WEIGHT = 0.2  # among the layers of all the backbones, for one to be worth a pass over the pool
 _MIN_NAME_SKILL = 0.5  # from 0 for chance to 1 for no mistake, for the class names to be worth that pass
 
@@ -65,7 +64,7 @@ def choose_teacher(store: Store, options: RunOptions, reporter: Reporter) -> Tea
     if promoted:
         reporter.note(f"{promoted.name} was trained before the labels last changed, so a new teacher is made.")
         first = lineage.first_teacher(store, promoted)
-        if not first.features:
+        if not first.is_head:
             alike = copy_options(first, ["img_size", *names_in(NOISE)])
             return TeacherChoice(
                 fine_tune=replace(alike, model=first.origin, init=same_start_as(first).init).non_default()
@@ -119,8 +118,7 @@ def try_backbones(labeller: Labeller, first: Backbone, others: list[str], prompt
     images = Images(store, labeller.ranks.run_on_rank0(lambda: Images(store).version))
     prompts = prompts or dict.fromkeys(sorted(images.class_counts()))
     ids, labels = labeled_sample(images, list(prompts))
-    # With many classes, whole ones are taken, since a backbone is judged by pairs of the same class.
-    some = np.lexsort([labels, ensemble.rank_in_class(labels) // 8])[:_TRIAL_IMAGES]
+    some = ensemble.rows_to_compare(labels)
     backbones = [first]
     for name in others:
         try:
@@ -146,7 +144,7 @@ def _merits(
     weights = iter(ensemble.layer_weights([layer.features for own in layers for layer in own], labels, len(prompts)))
     merits = [sum(next(weights) for _ in own) for own in layers]
     for index, table in enumerate(tables):
-        if names := read_names(labeller.store, table, prompts, ids, labeller):
+        if names := zero_shot_classifier(labeller.store, table, prompts, ids, labeller):
             logits = names.head.logits(table.take(ids, FINAL))
             accuracy = ((logits - logits.mean(0)).argmax(1) == labels).mean()
             chance = 1 / len(prompts)

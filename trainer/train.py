@@ -100,7 +100,7 @@ def train(options: TrainOptions) -> Trained:
             counts = job.stats.labeled, job.stats.pseudo_labeled
         baseline = teacher.name if teacher and teacher.name != model.name else None
         model, _ = ctx.on_rank0(lambda: score_and_promote(ctx, model, baseline, eligible=True))
-        ctx.on_rank0(lambda: model_files.release(store, model.name))
+        ctx.on_rank0(lambda: model_files.release_name(store, model.name))
 
     curves = store.catalog.find(Metrics, model.job + model.digest)
     return Trained(
@@ -142,15 +142,17 @@ def fit_and_save(
 ) -> tuple[Model, float]:
     """Train and store a model, unless this job did so before it was stopped. Also return its seconds of data wait.
 
+    `role` is the stem of its name: teacher, student, control, or pretrained for one that is only a starting point.
     The model is saved before it is scored, so that nothing which goes wrong there can lose it.
     """
-    model = ctx.on_rank0(lambda: model_files.unreported(ctx.store, job.key))
+    model = ctx.on_rank0(lambda: model_files.saved_by_job(ctx.store, job.key))
     waited = 0.0
     if model is None:
         announce(ctx, job, role.replace("pretrained", "student"))
         state = fit(ctx, job, segment_ends or [job.config.steps], relabel)
         waited = state.logger.history.seconds_waited
-        model = ctx.on_rank0(lambda: _save(ctx, state, role))
+        with DeferredSignals():  # or Ctrl-C during calibration would lose the steps since the last checkpoint
+            model = ctx.on_rank0(lambda: _save(ctx, state, role))
     ctx.on_rank0(job.checkpoint.discard)
     return model, waited
 
@@ -219,7 +221,7 @@ def _train_segment(ctx: Context, state: Fit, loader: TrainLoader, end: int) -> N
             loss = trainer.train_step(batch, last=trainer.step + 1 == end)
             history.seconds = time.perf_counter() - started
             finished = trainer.step == state.job.config.steps
-            if ctx.ranks.is_rank0 and (state.job.checkpoint.due or stop.asked) and not finished:
+            if ctx.ranks.is_rank0 and (stop.asked or (state.job.checkpoint.due and not finished)):
                 _save_checkpoint(state, loss)
                 if stop.asked:
                     stop.obey()

@@ -50,7 +50,7 @@ class Size:
 def judge_run(ctx: Context, run: RunModels) -> Judged:
     """Compare the student with the others: on test if there is one, which nothing before has read, and else on val.
 
-    The best model is the most accurate on val. Test chooses nothing, but a model that it proves worse is passed over.
+    The best model is the most accurate on val. Test can only veto: a model that it proves worse is passed over.
     """
     names = [name for name in (run.student, run.teacher, run.control) if name]
     candidates = [name for name in names if name != run.teacher or not run.student_was_named]
@@ -92,7 +92,7 @@ def hand_over(ctx: Context, best: str, name: str | None) -> Model:
     """
     store = ctx.store
     job = name_claim(ctx.run or 0)
-    model = model_files.unreported(store, job) or store.catalog.find(Model, best)
+    model = model_files.saved_by_job(store, job) or store.catalog.find(Model, best)
     if model is None:
         classifier = models.load(store, best)
         record = new_record(store, classifier, best, Images(store).pin())

@@ -14,7 +14,7 @@ from nslabels.threads import cores, map_ahead
 Labels = NDArray[np.int64]
 
 # Cross-validation chooses among these. The first of each suits most data, and gives way only to a clear gain.
-_REACHES = (0.85, 0.5, 0.0)  # of the smoothing over the pool, where 0 does not use the pool
+_REACHES = (0.85, 0.5, 0.0)  # label spreading's alpha, where 0 does not use the pool
 _PENALTIES = (0.3, 0.05, 1.5)
 _FOLDS = 10
 _MAX_FOR_WEIGHTS = 400  # labelled images: weighing the layers costs the cube of this
@@ -60,7 +60,7 @@ def make_layers(raw: list[Matrix], classes: int) -> list[Layer]:
 def label_sample(
     layers: list[Layer], labels: Labels, classes: int, names: Matrix | None = None, setting: Setting | None = None
 ) -> SampleLabels:
-    """Label a sample of images, of which the first have `labels`. `names` is the result of `refine_names`, if any.
+    """Label a sample of images, of which the first have `labels`. `names` are any zero-shot logits for it.
 
     With the `setting` of an earlier answer, none is chosen again.
     """
@@ -96,8 +96,7 @@ def layer_weights(features: list[Matrix], labels: Labels, classes: int) -> list[
     That reads every pair of labelled images, so with few labels it is far steadier than cross-validated accuracy.
     `features` are the labelled images' unit vectors. A layer that would add little gets 0.
     """
-    # It is the pairs within a class that tell, so with many classes, some are taken whole and the rest not at all.
-    some = np.lexsort([labels, rank_in_class(labels) // 8])[:_MAX_FOR_WEIGHTS]
+    some = rows_to_compare(labels)
     targets = _centred_one_hot(labels[some], classes).astype(np.float64)
     kernels = np.stack([*(each[some] @ each[some].T for each in features), np.eye(len(some))])  # the last is the noise
     weights = np.full(len(kernels), 0.1 / len(kernels) / classes)
@@ -119,6 +118,16 @@ def rank_in_class(labels: Labels) -> Labels:
     return ranks
 
 
+def fold_numbers(labels: Labels, folds: int) -> Labels:
+    """Return each label's fold for stratified cross-validation, or -1 if it is its class's only one."""
+    return np.where(np.bincount(labels, minlength=1)[labels] > 1, rank_in_class(labels) % folds, -1)
+
+
+def rows_to_compare(labels: Labels) -> Labels:
+    """Return the rows that layers are judged on. Pairs within a class tell, so classes are taken whole."""
+    return np.lexsort([labels, rank_in_class(labels) // 8])[:_MAX_FOR_WEIGHTS]
+
+
 def _centred_one_hot(labels: Labels, classes: int) -> Matrix:
     targets = np.full((len(labels), classes), -1 / classes, np.float32)
     targets[np.arange(len(labels)), labels] += 1
@@ -126,8 +135,7 @@ def _centred_one_hot(labels: Labels, classes: int) -> Matrix:
 
 
 def _folds(labels: Labels) -> list[Labels]:
-    """Return the rows of each fold. Each takes evenly from the classes, but never a class's only label."""
-    fold = np.where(np.bincount(labels)[labels] > 1, rank_in_class(labels) % _FOLDS, -1)
+    fold = fold_numbers(labels, _FOLDS)
     return [np.flatnonzero(fold == number) for number in range(fold.max() + 1)]
 
 

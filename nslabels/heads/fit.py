@@ -47,10 +47,13 @@ class FittedHead:
     smoothed: bool  # whether smoothing over the pool was found to help
 
 
-class _PoolLabels(NamedTuple):
+class PoolLabels(NamedTuple):
+    """Pseudo-labels for the pool images that a head learns from."""
+
     probabilities: Matrix
     accuracy: float | None = None
     smoothed: bool = False
+    weights: Matrix | None = None  # of the images, if they differ
 
 
 def labeled_sample(images: Images, classes: list[str]) -> tuple[Ids, Labels]:
@@ -74,13 +77,13 @@ def fit_head(
     pool: Ids,
     *,
     zero_shot: ZeroShot | None = None,
-    pseudo_labels: Callable[[Ids], Matrix] | None = None,
-    carriers: Sequence[tuple[FeatureTable, str]] = (),
+    pseudo_labels: Callable[[Ids], PoolLabels] | None = None,
+    head_layers: Sequence[tuple[FeatureTable, str]] = (),
 ) -> FittedHead:
     """Fit a head to the labelled images, the class names and the `pool` images, as far as each of them is given.
 
     Every layer of `tables` helps to label those images, unless `pseudo_labels` gives their probabilities. The head goes
-    on the best of `carriers`, by default any layer that can carry one.
+    on the best of `head_layers`, by default any layer that can carry one.
     """
     ids, labels = labeled_sample(images, classes)
     for table in tables:  # an image that could not be read has no features
@@ -88,28 +91,29 @@ def fit_head(
         ids = ids[present]
         labels = labels[present]
         pool = pool[table.has(pool)]
-    unlabeled = [classes[index] for index in np.flatnonzero(np.bincount(labels, minlength=len(classes)) == 0)]
+    missing_classes = [classes[index] for index in np.flatnonzero(np.bincount(labels, minlength=len(classes)) == 0)]
     require(
-        zero_shot or pseudo_labels or not unlabeled, f"No readable image is labelled {listing(unlabeled)}. Label some."
+        zero_shot or pseudo_labels or not missing_classes,
+        f"No readable image is labelled {listing(missing_classes)}. Label some.",
     )
-    if not unlabeled and len(pool) and not pseudo_labels:
+    if not missing_classes and len(pool) and not pseudo_labels:
         pool = pool[~Distances(images, tables[0]).foreign(pool)]
-    pool = pool if len(pool) >= _MIN_POOL or unlabeled else pool[:0]
+    pool = pool if len(pool) >= _MIN_POOL or missing_classes else pool[:0]
 
     layers = [(table, layer) for table in tables for layer in table.layers]
-    carriers = carriers or [(table, layer) for table, layer in layers if layer in table.head_layers]
-    require(carriers, f"No layer of {tables[0].backbone} can carry a linear head. Name another --model.")
+    head_layers = head_layers or [(table, layer) for table, layer in layers if layer in table.head_layers]
+    require(head_layers, f"No layer of {tables[0].backbone} can carry a linear head. Name another --model.")
     raw = {(table, layer): table.take(np.concatenate([ids, pool]), layer) for table, layer in layers}
 
     if pseudo_labels:
-        answer = _PoolLabels(pseudo_labels(pool) if len(pool) else np.empty((0, len(classes)), np.float32))
+        answer = pseudo_labels(pool) if len(pool) else PoolLabels(np.empty((0, len(classes)), np.float32))
     else:
         answer = _label_pool(raw, labels, len(classes), zero_shot)
 
-    index, head = linear.distil([raw[each] for each in carriers], labels, answer.probabilities)
+    index, head = linear.distil([raw[each] for each in head_layers], labels, answer.probabilities, answer.weights)
     return FittedHead(
-        features=carriers[index][0],
-        layer=carriers[index][1],
+        features=head_layers[index][0],
+        layer=head_layers[index][1],
         head=head,
         labeled=len(ids),
         pool=len(pool),
@@ -120,7 +124,7 @@ def fit_head(
 
 def _label_pool(
     raw: dict[tuple[FeatureTable, str], Matrix], labels: Labels, classes: int, zero_shot: ZeroShot | None
-) -> _PoolLabels:
+) -> PoolLabels:
     """Label the rows of `raw` that follow the labelled ones."""
     rows = np.r_[: min(len(labels), _MAX_IN_GRAPH), len(labels) : len(next(iter(raw.values())))]
     known = labels[:_MAX_IN_GRAPH]
@@ -130,8 +134,8 @@ def _label_pool(
         own = zero_shot.features, FINAL
         names = ensemble.refine_names(layers[own], zero_shot.head.logits(raw[own][rows]))
         if len(np.unique(labels)) < classes:  # regression would take a class with no label for one that never occurs
-            return _PoolLabels(softmax(_NAME_SHARPENING * names[len(known) :], 1), smoothed=True)
+            return PoolLabels(softmax(_NAME_SHARPENING * names[len(known) :], 1), smoothed=True)
     answer = ensemble.label_sample(list(layers.values()), known, classes, names)
     tested = np.isfinite(answer.held_out[:, 0])
     accuracy = float((answer.held_out.argmax(1) == known)[tested].mean()) if tested.any() else None
-    return _PoolLabels(answer.probabilities[len(known) :], accuracy, answer.uses_pool)
+    return PoolLabels(answer.probabilities[len(known) :], accuracy, answer.uses_pool)

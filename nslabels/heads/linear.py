@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from nslabels.heads.calibration import scale_to_labels, scale_to_teacher
-from nslabels.heads.ensemble import Labels, rank_in_class
+from nslabels.heads.ensemble import Labels, fold_numbers
 from nslabels.heads.graph import Matrix
 
 _SHRINKAGES = (0.02, 0.1, 0.5, 5.0)  # added to the covariance's diagonal, as a share of its mean
@@ -32,21 +32,22 @@ class Head:
         return features @ self.weight.T + self.bias
 
 
-def distil(layers: list[Matrix], labels: Labels, probabilities: Matrix) -> tuple[int, Head]:
+def distil(
+    layers: list[Matrix], labels: Labels, probabilities: Matrix, pool_weights: Matrix | None = None
+) -> tuple[int, Head]:
     """Return the layer on which a head does best, and that head, calibrated. Cross-validation decides.
 
     The first rows of each layer have `labels`. The rest are pool images, and have the ensemble's `probabilities`.
     """
     classes = probabilities.shape[1]
-    truth = np.vstack([np.eye(classes, dtype=np.float32)[labels], probabilities])
-    targets = truth**2 / (truth**2).sum(1, keepdims=True)  # sharpened, so that doubt blurs the classes' means less
+    soft_labels = np.vstack([np.eye(classes, dtype=np.float32)[labels], probabilities])
+    targets = soft_labels**2 / (soft_labels**2).sum(
+        1, keepdims=True
+    )  # sharpened, so that doubt blurs the classes' means less
     weights = _row_weights(targets, len(labels))
-    fold = np.concatenate(
-        [
-            np.where(np.bincount(labels, minlength=1)[labels] > 1, rank_in_class(labels) % _FOLDS, -1),
-            np.arange(len(probabilities)) % _FOLDS,
-        ]
-    )
+    if pool_weights is not None:
+        weights[len(labels) :] *= pool_weights / max(pool_weights.mean(), 1e-12)
+    fold = np.concatenate([fold_numbers(labels, _FOLDS), np.arange(len(probabilities)) % _FOLDS])
     sizes = np.bincount(fold[fold >= 0], minlength=1)
     folds = [fold == number for number in np.flatnonzero(sizes) if sizes[:number].sum() < _ENOUGH_HELD_OUT]
     held = np.concatenate([labels[:0], *map(np.flatnonzero, folds)])
@@ -54,7 +55,7 @@ def distil(layers: list[Matrix], labels: Labels, probabilities: Matrix) -> tuple
     in_pool = held >= len(labels)
     follows_pool = in_pool.sum() > len(held) / 2
 
-    best = np.inf, 0, _SHRINKAGES[-1], truth[:0]
+    best = np.inf, 0, _SHRINKAGES[-1], soft_labels[:0]
     for index, features in enumerate(layers if folds else []):
         fits = [_Discriminant(features, targets, np.where(rows, 0, weights)) for rows in folds]
         for shrinkage in _SHRINKAGES:
@@ -62,33 +63,33 @@ def distil(layers: list[Matrix], labels: Labels, probabilities: Matrix) -> tuple
                 [fit.head(shrinkage).logits(features[rows]) for fit, rows in zip(fits, folds, strict=True)]
             )
             if follows_pool:  # with so many rows, expected accuracy chooses better than the likelihood does
-                loss = -weights[held] @ truth[held, logits.argmax(1)]
+                loss = -weights[held] @ soft_labels[held, logits.argmax(1)]
             else:
-                calibrated = scale_to_labels(logits, truth[held]) * logits
-                loss = -weights[held] @ (truth[held] * log_softmax(calibrated, 1)).sum(1)
+                calibrated = scale_to_labels(logits, soft_labels[held]) * logits
+                loss = -weights[held] @ (soft_labels[held] * log_softmax(calibrated, 1)).sum(1)
             if loss < best[0]:
                 best = loss, index, shrinkage, logits
     _, index, shrinkage, logits = best
     head = _Discriminant(layers[index], targets, weights).head(shrinkage)
     if folds:
-        scale = _temperature(logits, truth[held], in_pool, len(labels) / classes)
+        scale = _logit_scale(logits, soft_labels[held], in_pool, len(labels) / classes)
     else:  # with one image a class and no pool, nothing says how sure to be, so it is made unsure
         scale = 1 / max(float(np.ptp(head.logits(layers[index]))), 1e-6)
     return index, Head(np.float32(scale) * head.weight, np.float32(scale) * head.bias)
 
 
-def _temperature(logits: Matrix, truth: Matrix, in_pool: NDArray[np.bool_], labels_per_class: float) -> float:
+def _logit_scale(logits: Matrix, soft_labels: Matrix, in_pool: NDArray[np.bool_], labels_per_class: float) -> float:
     """Return the factor that calibrates held-out logits, as a geometric mean of the pool's answer and the labels'.
 
     A held-out label has still shaped the pool's pseudo-labels, so it flatters the head unless its class has many.
     """
     if in_pool.all():
-        return scale_to_teacher(logits, truth)
-    by_labels = scale_to_labels(logits[~in_pool], truth[~in_pool])
+        return scale_to_teacher(logits, soft_labels)
+    by_labels = scale_to_labels(logits[~in_pool], soft_labels[~in_pool])
     if not in_pool.any():
         return by_labels
     trust = labels_per_class / (labels_per_class + _TRUSTED_LABELS)
-    return float(by_labels**trust * scale_to_teacher(logits[in_pool], truth[in_pool]) ** (1 - trust))
+    return float(by_labels**trust * scale_to_teacher(logits[in_pool], soft_labels[in_pool]) ** (1 - trust))
 
 
 def _row_weights(targets: Matrix, labeled: int) -> Matrix:

@@ -205,7 +205,7 @@ class _Survey:
         self._store.catalog.refresh()
         if not self._store.catalog.find(Model, name):
             delete()
-            model_files.release(self._store, name)
+            model_files.release_name(self._store, name)
 
     def _unused_tables(self, expected: set[str]) -> Iterator[_Garbage]:
         """Yield the tables that were written and never recorded, or whose removal was cut short."""

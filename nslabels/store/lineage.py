@@ -17,6 +17,12 @@ def stored_model(store: Store, digest: str) -> Model | None:
     return next((model for model in store.catalog.all(Model) if model.digest == digest), None)
 
 
+def trained_here(store: Store) -> set[str]:
+    """Return the names of the models that have learnt this store's labels: stored ones, and students in training."""
+    in_training = {iteration.teacher for iteration in store.catalog.all(Iteration) if iteration.snapshot}
+    return in_training | {model.name for model in store.catalog.all(Model)}
+
+
 def iterations(store: Store, model: Model) -> list[Iteration]:
     """The iterations whose labels a model trained on."""
     catalog = store.catalog

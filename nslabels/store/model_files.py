@@ -90,13 +90,14 @@ def white_levels(store: Store, model: str | None) -> dict[str, float]:
     return whites
 
 
-def unreported(store: Store, job: str) -> Model | None:
-    """The model that `job` saved, if it was stopped before it had ended."""
+def saved_by_job(store: Store, job: str) -> Model | None:
+    """Return the model that `job` saved, if it was stopped before it had ended."""
     claimed = (store.catalog.find(Model, claim.name) for claim in store.catalog.all(Claim) if claim.job == job)
     return next(filter(None, claimed), None)
 
 
-def release(store: Store, name: str) -> None:
+def release_name(store: Store, name: str) -> None:
+    """End a job's claim on a model's name, so that the same command would next train a new model."""
     if (claim := store.catalog.find(Claim, name)) and claim.job:
         store.catalog.put(lambda: Claim(name=name, job="", token=""))
 

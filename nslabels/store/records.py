@@ -155,6 +155,11 @@ class Model(Record):
     layer: str = ""  # and which of their layers the head reads
 
     @property
+    def is_head(self) -> bool:
+        """Whether the model is a linear head on a frozen backbone, which is also called a linear probe."""
+        return bool(self.features)
+
+    @property
     def key(self) -> str:
         return self.name
 

@@ -1,18 +1,19 @@
 """A head on frozen features as a stored model: embedding what it needs, fitting it, and saving it as a plain model."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nslabels.errors import require
-from nslabels.heads.fit import FittedHead, ZeroShot, fit_head, labeled_sample, pool_sample
+from nslabels.heads.fit import FittedHead, PoolLabels, ZeroShot, fit_head, labeled_sample, pool_sample
 from nslabels.heads.linear import Head
 from nslabels.limits import check_classes
-from nslabels.store import Store, model_files, tables
-from nslabels.store.features import FINAL, FeatureTable, Matrix, tables_of
+from nslabels.store import Store, lineage, model_files, tables
+from nslabels.store.features import FINAL, FeatureTable, tables_of
 from nslabels.store.images import Images
 from nslabels.store.manifests import open_manifest
 from nslabels.store.records import Manifest, Model, key_of
@@ -72,7 +73,7 @@ def train_head(labeller: Labeller, job: HeadJob, role: str, name: str | None = N
     features = [labeller.features(backbone, wanted) for backbone in job.backbones]
     model = on_rank0(
         lambda: (
-            model_files.unreported(store, job.key(images))
+            model_files.saved_by_job(store, job.key(images))
             or _fit_and_save(labeller, job, images, features, pool, role, name)
         )
     )
@@ -89,7 +90,7 @@ def embedded_backbones(store: Store) -> list[Backbone]:
     return [
         Backbone(store, table.record)
         for table in tables_of(store)
-        if table.head_layers and 2 * table.count >= count and not store.catalog.find(Model, table.backbone)
+        if table.head_layers and 2 * table.count >= count and table.backbone not in lineage.trained_here(store)
     ]
 
 
@@ -117,7 +118,9 @@ def new_record(
     )
 
 
-def read_names(store: Store, table: FeatureTable, prompts: Prompts, ids: Ids, labeller: Labeller) -> ZeroShot | None:
+def zero_shot_classifier(
+    store: Store, table: FeatureTable, prompts: Prompts, ids: Ids, labeller: Labeller
+) -> ZeroShot | None:
     """Return the zero-shot head for the class names, if they mean something and this backbone has a text tower."""
     if not names_have_meaning([description or name for name, description in prompts.items()]):
         return None
@@ -134,6 +137,12 @@ def _pool(images: Images, job: HeadJob, classes: int) -> Ids:
     return pool_sample(images, classes) if job.use_pool else np.empty(0, np.int64)
 
 
+def _read_manifest(store: Store, manifest: Manifest, ids: Ids) -> PoolLabels:
+    rows = tables.ById(open_manifest(store, manifest)).take(ids, ["repeats", "weight"])
+    weights = rows["repeats"].to_numpy() * rows["weight"].to_numpy()
+    return PoolLabels(Targets(store, manifest, smoothing=0)(ids), weights=weights)
+
+
 def _fit_and_save(
     labeller: Labeller,
     job: HeadJob,
@@ -148,15 +157,17 @@ def _fit_and_save(
     classes = job.classes(images)
     ids = np.concatenate([labeled_sample(images, classes)[0], pool])
     zero_shot = None
-    pseudo_labels: Callable[[Ids], Matrix] | None = None
+    pseudo_labels = None
     if job.manifest:
-        pseudo_labels = Targets(store, job.manifest, smoothing=0)
+        pseudo_labels = partial(_read_manifest, store, job.manifest)
     elif len(pool):
         prompts = job.prompts or dict.fromkeys(classes)
-        zero_shot = next(filter(None, (read_names(store, table, prompts, ids, labeller) for table in features)), None)
-    carriers = [(features[0], job.layer)] if job.layer else []
+        zero_shot = next(
+            filter(None, (zero_shot_classifier(store, table, prompts, ids, labeller) for table in features)), None
+        )
+    head_layers = [(features[0], job.layer)] if job.layer else []
     fitted = fit_head(
-        images, features, classes, pool, zero_shot=zero_shot, pseudo_labels=pseudo_labels, carriers=carriers
+        images, features, classes, pool, zero_shot=zero_shot, pseudo_labels=pseudo_labels, head_layers=head_layers
     )
 
     backbone = job.backbones[features.index(fitted.features)]

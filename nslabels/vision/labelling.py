@@ -1,6 +1,5 @@
 """Writing an iteration from any source of labels: reused where it may be, resumed, and shared between ranks."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -29,7 +28,6 @@ from nslabels.vision.label_sources import (
     LabelSource,
     LinearHead,
     NetworkSource,
-    Probabilities,
     Teacher,
 )
 from nslabels.vision.models import Classifier
@@ -46,7 +44,6 @@ class Labelled:
     iteration: Iteration
     resumed: int = 0  # images that an earlier attempt had labelled
     failed: int = 0
-    reused: bool = False  # the iteration was there already
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,19 +123,6 @@ class Labeller:
             except BackboneUnavailable as error:
                 self.reporter.note(f"Running {model.name} itself, as its backbone can't embed new images. {error}")
         return self.write(self._network(models.load(self.store, model.name)), distances)
-
-    def with_function(
-        self,
-        teacher: Teacher,
-        probabilities: Probabilities,
-        features: Sequence[FeatureTable],
-        *,
-        distances: FeatureTable | None = None,
-        newest: bool = False,
-    ) -> Labelled:
-        """Label with a function of image ids, such as an ensemble of heads. `features` are the tables that it reads."""
-        reused = self._reusable(teacher, distances is not None, newest)
-        return reused or self.write(FunctionSource(teacher, probabilities, features), distances)
 
     def features(
         self, backbone: Backbone, ids: Ids | None = None, *, caches: ImageCaches | None = None
@@ -268,7 +252,7 @@ class Labeller:
                 current = each.number > after or each.images_version == images.version
                 enough = each.top_k >= top_k and (each.distances or not needs_distances)
                 if current and enough and self._wrote(teacher, each):
-                    return Labelled(each, resumed=each.images, reused=True)
+                    return Labelled(each, resumed=each.images)
             return None
 
         found = self.ranks.run_on_rank0(find)

@@ -29,5 +29,5 @@ def label_by_names(labeller: Labeller, model: str, prompts: Prompts, *, distance
     key = labeller.ranks.run_on_rank0(lambda: job.key(Images(store)))
     head = next((each for each in store.catalog.all(Model) if each.job == key), None)
     head = head or train_head(labeller, job, "teacher")
-    labeller.ranks.run_on_rank0(lambda: model_files.release(store, model_files.make_default(store, head).name))
+    labeller.ranks.run_on_rank0(lambda: model_files.release_name(store, model_files.make_default(store, head).name))
     return labeller.with_stored_head(head, own_features=distances)

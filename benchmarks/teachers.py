@@ -79,7 +79,7 @@ def cached(backbone: str, split: str, layers: list[str]) -> tuple[np.ndarray, np
 
 def frozen_head() -> float:
     """Return the accuracy of a logistic regression on DINOv2-S's class token and mean patch token."""
-    command("embed", "--model", DEFAULT_BACKBONE)
+    nslabels.embed(model=DEFAULT_BACKBONE)
     (train, labels), (pool, _), (test, truth) = (
         cached(DEFAULT_BACKBONE, split, ["final", "block12"]) for split in SPLITS.values()
     )
@@ -108,6 +108,13 @@ def our_run(seed: int, options: list[str]) -> dict[str, float]:
     }
 
 
+def first_teacher() -> dict[str, float]:
+    """Return the accuracy of `train --frozen` on DINOv2-S, which is the teacher that `run` stores first."""
+    nslabels.embed(model=DEFAULT_BACKBONE)
+    score = nslabels.eval(nslabels.train(frozen=True, model=DEFAULT_BACKBONE).name, split="test").models[0]
+    return {"ours": score.accuracy, "calibration error": score.calibration_error or 0}
+
+
 def names_alone() -> dict[str, float]:
     """Return the accuracy of `infer --classes`, and that of its model's plain zero-shot classifier."""
     classes = sorted(path.name for path in Path("test").iterdir())
@@ -127,6 +134,7 @@ def main(
     tail: Annotated[float, typer.Option(help="Cut the pool's classes by factors from 1 to this.")] = 1,
     foreign: Annotated[Path | None, typer.Option(help="Photos with which to make up 30% of the pool.")] = None,
     names: Annotated[bool, typer.Option(help="Measure `infer --classes` with no labels, instead of `run`.")] = False,
+    frozen: Annotated[bool, typer.Option("--train-frozen", help="Measure `train --frozen`, instead of `run`.")] = False,
     tuning: Annotated[bool, typer.Option(help="Score a part of the pool, and leave the test images alone.")] = False,
     features_from: Annotated[
         Path | None, typer.Option(help="A folder that --keep left, whose features to use.")
@@ -151,7 +159,8 @@ def main(
                         nslabels.add(folder, as_="unlabeled" if names and folder == "train" else split)
                     for store in earlier:
                         copy_features(store)
-                    results.append(names_alone() if names else our_run(seed, context.args) | {"head": frozen_head()})
+                    ours = names_alone() if names else first_teacher() if frozen else our_run(seed, context.args)
+                    results.append(ours if names else ours | {"head": frozen_head()})
                     if previous and not seed:
                         results[0]["0.3.0"] = previous_run(previous, seed)
                 print(data.name, seed, json.dumps(results[-1]), flush=True)

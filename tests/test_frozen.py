@@ -105,7 +105,8 @@ def test_the_default_run_goes_on_without_the_models_that_it_cannot_download(smal
     assert result.accuracy == max(accuracies.values()) > 0.9
     digests = dict(rows("SELECT name, digest FROM models"))
     assert digests["best"] == digests[getattr(result, result.best_is)]
-    assert nslabels.status().promoted == "best" == rows("SELECT teacher FROM iterations")[-1][0]
+    assert nslabels.status().promoted == "best"
+    assert digests[rows("SELECT teacher FROM iterations")[-1][0]] == digests["best"]
     # The control starts from a head that has not seen the pool.
     ((start,),) = rows(f"SELECT init FROM models WHERE name = '{result.control}'")
     assert rows(f"SELECT recipe ->> 'pool_images' FROM models WHERE name = '{start}'") == [("0",)]

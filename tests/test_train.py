@@ -354,6 +354,11 @@ def hold_out_a_pool_image():
     nslabels.add("test", as_="test")
 
 
+def lose_the_labelled_files():
+    nslabels.add("train", as_="labeled")  # or this copy of the store would still find the original files
+    shutil.rmtree("train")
+
+
 @pytest.mark.parametrize(
     ("before", "options", "message"),
     [
@@ -372,7 +377,7 @@ def hold_out_a_pool_image():
         (None, {"manifest": "nowhere.lance"}, "no manifest at"),
         (hold_out_a_pool_image, {}, r"1 of the manifest's .* nslabels query 'conf > 0\.3' --iteration 1 --balance 50"),
         (lambda: nslabels.add(make_folder("new", {"pink": 1}, 7), as_="labeled"), {}, "different classes"),
-        (lambda: [path.unlink() for path in Path("train").rglob("*.png")], {}, "could not be used"),
+        (lose_the_labelled_files, {}, "could not be used"),
     ],
 )
 def test_bad_input_writes_nothing(taught, before, options, message):

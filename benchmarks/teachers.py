@@ -57,7 +57,9 @@ def copy_features(earlier: Path) -> None:
     store = Store.open()
     theirs, ours = (nslabels.sql("SELECT hash, id FROM images", store=path) for path in (earlier, store.path))
     pairs = (
-        ours.join(theirs.rename_columns(["hash", "their_id"]), "hash").group_by("id").aggregate([("their_id", "min")])
+        ours.join(theirs.rename_columns(["hash", "their_id"]), "hash", join_type="inner")
+        .group_by("id")
+        .aggregate([("their_id", "min")])
     )
     ids, their_ids = (column.to_numpy() for column in pairs.sort_by("id").columns)
     for table in features.tables_of(Store.open(earlier)):

@@ -216,4 +216,4 @@ def test_doctor_checks_the_stores_model_on_its_images_and_changes_nothing(taught
     )
     paths = {row["path"]: row for row in result["paths"]}
     assert paths["batch-norm folding"]["distance"] < 1e-5 and paths["half precision"]["in_use"]
-    assert "--compile" in paths["compilation"]["why_not"] and snapshot() == before
+    assert "--compile" in paths["OpenVINO"]["why_not"] and snapshot() == before

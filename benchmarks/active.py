@@ -108,9 +108,8 @@ def rival() -> LogisticRegression:
 def cleanlab_scores(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return how far cleanlab doubts each label, from the cross-validated probabilities of a logistic regression."""
     folds = StratifiedKFold(min(5, np.bincount(labels).max()))
-    return 1 - get_label_quality_scores(
-        labels, cross_val_predict(rival(), values, labels, cv=folds, method="predict_proba")
-    )
+    probabilities = cross_val_predict(rival(), values, labels, cv=folds, method="predict_proba")
+    return 1 - np.asarray(get_label_quality_scores(labels, probabilities))
 
 
 def false_alarms(sample: Sample, pool: Data, rows: np.ndarray) -> float:
@@ -177,9 +176,9 @@ def labels_to_match(means: dict[str, float]) -> float:
 def compare(folders: list[Path], stores: Path | None, seeds: int) -> None:
     table = {}
     for folder in folders:
-        files = np.random.default_rng(0).permutation(np.array(photos_in(folder)))
+        files = list(np.random.default_rng(0).permutation(np.array(photos_in(folder))))
         unused = min(TEST, int(0.3 * len(files)))  # the test images of `benchmarks.teachers`
-        files = list(files[unused : unused + POOL])
+        files = files[unused : unused + POOL]
         data = embedded(files, [file.parent.name for file in files], stores_of(stores, folder.name))
         results = defaultdict(list)
         for seed in range(seeds):

@@ -1,6 +1,7 @@
 """`pick`, `audit` and the learner behind them, on features that are made up so that the right answers are known."""
 
 import csv
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -276,6 +277,13 @@ def test_copies_do_not_vouch_for_each_other_and_a_tiny_class_is_not_judged():
     result = nslabels.audit(min_score=0.5)
     assert sorted(result.issues["id"].to_pylist()) == [40, 41, 42, 43, 44]
     assert result.notes[0].startswith("1 label could not be checked")
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_an_older_store_is_served(format):
+    shutil.unpack_archive(Path(__file__).parent / f"stores/format-{format}.zip")
+    assert len(picked(3, model=save_backbone(img_size=32))) == 3
+    assert len(nslabels.audit(min_score=0).issues) >= 6
 
 
 def test_neither_command_loads_torch_once_the_features_are_there(mislabelled):

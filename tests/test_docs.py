@@ -89,7 +89,7 @@ def prepare(page):
     nslabels.add("pool.csv")
     if page in ("evaluate.md", "predict.md", "ship.md"):
         nslabels.train(model="nsnet16", steps=2)
-    elif page not in ("training.md", "run.md", "label.md"):
+    elif page not in ("training.md", "run.md", "label.md", "pick.md", "audit.md"):
         nslabels.train(steps=40, color=False)
         for teacher in [None, None, None, save_teacher("careless", CLASSES, seed=1)][
             :: 1 if page == "views.md" else -1

@@ -107,8 +107,7 @@ class Fit:
         if not self._learnt or name not in self._learnt.classes:
             return self.pool[:0]
         ids, labels = self._ranked
-        ids = ids[labels == self._learnt.classes.index(name)]
-        return ids[~np.isin(ids, list(skip))][:count]
+        return ids[np.flatnonzero((labels == self._learnt.classes.index(name)) & ~np.isin(ids, list(skip)))[:count]]
 
     @cached_property
     def _ranked(self) -> tuple[Ids, Labels]:
@@ -116,7 +115,7 @@ class Fit:
         assert self._learnt
         ids = np.sort(stable_sample(self.pool[self.table.has(self.pool)], _MAX_SEARCHED))
         labels = [ids[:0]]
-        margins = [np.empty(0)]
+        margins: list[Matrix] = [np.empty(0, np.float32)]
         for _, values in self.table.batches(self._learnt.layer, ids):
             logits = self._learnt.head.logits(values)
             labels.append(logits.argmax(1))

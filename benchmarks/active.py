@@ -41,6 +41,7 @@ BUDGETS = (5, 10, 20)  # labels for each class
 MULTIPLES = (1, 1.5, 2, 3, 4, 6, 10)  # of the first budget, at which the frozen head is measured
 POOL_SHARE = 0.8  # each seed draws its own pool, and scores on the rest
 TAIL = 20
+MIN_AUDITED_IN_CLASS = 10  # so of a set with many classes, only some are audited
 PICKED_ALARMS = "False alarms, picked labels"
 ALL_LAYERS = (0, 1, 2, 3)
 AUDITED, WRONG, TOP = 300, 30, 45
@@ -144,13 +145,15 @@ def measure_picks(sample: Sample, pool: Data, test: Data, rng: np.random.Generat
 
 def measure_audit(sample: Sample, pool: Data, rng: np.random.Generator) -> dict[str, float]:
     """Audit labels that are even over the classes, beside the rest of the pool, with and without mistakes."""
-    rows = np.argsort(rank_in_class(pool.truth), stable=True)[:AUDITED]
-    truth = pool.truth[rows]
+    classes = min(pool.classes, AUDITED // MIN_AUDITED_IN_CLASS)
+    rows = np.flatnonzero(np.isin(pool.truth, rng.choice(pool.classes, classes, replace=False)))
+    rows = rows[np.argsort(rank_in_class(pool.truth[rows]), stable=True)[:AUDITED]]
+    truth = np.unique(pool.truth[rows], return_inverse=True)[1]
     labels = truth.copy()
     wrong = rng.choice(AUDITED, WRONG, replace=False)
-    labels[wrong] = (truth[wrong] + rng.integers(1, pool.classes, WRONG)) % pool.classes
-    scores, suggested = find_mistakes(sample, rows, labels, pool.classes)
-    alone, _ = find_mistakes(Sample(pool[rows].layers, pool.classes), np.arange(AUDITED), labels, pool.classes)
+    labels[wrong] = (truth[wrong] + rng.integers(1, classes, WRONG)) % classes
+    scores, suggested = find_mistakes(sample, rows, labels, classes)
+    alone, _ = find_mistakes(Sample(pool[rows].layers, classes), np.arange(AUDITED), labels, classes)
 
     def found(scores: np.ndarray, least: float = 0) -> float:
         top = np.argsort(-scores)[:TOP]

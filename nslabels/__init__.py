@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from nslabels.vision.loaded_model import LoadedModel
     from nslabels.vision.predict import Predicted
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = [
     "ManifestDataset",
     "Notice",

@@ -13,14 +13,23 @@ from nslabels.options.shared import JobOptions
 from nslabels.options.training import TrainingOptions
 
 app = typer.Typer(
-    help="Noisy Student training with pseudo-labels that you can query.\n\n"
-    "The loop: add images, train a teacher, infer labels, query a manifest, train a student, and again. "
-    "`nslabels run` does it all, and `nslabels demo` shows it on digits.",
+    help="Train an image classifier from a few labels and many unlabelled images.\n\n"
+    "Start with `nslabels add FOLDER`, then `label`, `run` and `predict`. `nslabels demo` shows a run on digits.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
+
+# The order and headings of the commands in `--help`.
+_PANELS = {
+    "Images and labels": "add label pick audit correct classes retire release undo",
+    "Training": "run config demo",
+    "Using a model": "eval predict export",
+    "Looking at the results": "status report sql drift show similar",
+    "Training step by step": "embed train infer import_ query",
+    "Maintenance": "doctor verify gc",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -38,7 +47,7 @@ def _top_level(
     pass
 
 
-def _register(name: str, options: type[Options]) -> None:
+def _register(name: str, options: type[Options], panel: str) -> None:
     """Add the command for the function `name`. Typer reads a signature, so one is made from the declarations."""
     declared = [each for each in declarations(options) if each.option.only != "python"]
 
@@ -51,7 +60,7 @@ def _register(name: str, options: type[Options]) -> None:
     parameters.append(inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=as_json))
     callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     epilog = "\n\n".join(["Examples:", *options.examples])
-    app.command(name.rstrip("_"), help=inspect.getdoc(options), epilog=epilog)(callback)
+    app.command(name.rstrip("_"), help=inspect.getdoc(options), epilog=epilog, rich_help_panel=panel)(callback)
 
 
 def _parameter(declared: Declaration, options: type[Options]) -> inspect.Parameter:
@@ -114,5 +123,6 @@ def _call(name: str, given: dict[str, Any], *, as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-for _name, _options in COMMANDS.items():
-    _register(_name, _options)
+for _panel, _names in _PANELS.items():
+    for _name in _names.split():
+        _register(_name, COMMANDS[_name], _panel)

@@ -17,7 +17,8 @@ _INTRODUCTION = """\
 
 `make docs` writes this page. Every command also takes `--store URI` (default: `$NSLABELS_STORE`, else `./nslabels.db`)
 and `--json`, which prints the fields of its function's result as one object. Progress and notices go to stderr.
-`nslabels --version` prints the version."""
+`nslabels --version` prints the version.
+[Models](models.md#naming-a-model) says which model is the default, or *promoted*."""
 
 
 def _spelling(declared: Declaration, parameter: Any) -> str:
@@ -57,7 +58,7 @@ def _section(name: str, command: Any) -> Iterator[str]:
 
 def page() -> str:
     commands = typer.main.get_command(app).commands  # type: ignore[attr-defined]
-    sections = (_section(name, commands[name.rstrip("_")]) for name in COMMANDS)
+    sections = (_section(name, commands[name.rstrip("_")]) for name in sorted(COMMANDS))
     return "\n".join([_INTRODUCTION, *(line for section in sections for line in section)])
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_SINGULAR_VERBS = {"are": "is", "were": "was", "have": "has"}
 
 
 class NslabelsError(Exception):
@@ -23,9 +24,13 @@ def listing(names: Iterable[object], most: int = 10) -> str:
     return ", ".join(texts[:most]) + rest
 
 
-def counted(count: int, noun: str) -> str:
-    """Return such as "1 step" or "2,000 steps"."""
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+def counted(count: int, noun: str, verb: str = "") -> str:
+    """Return such as "1 step", "2,000 steps" or "1 row is". Give the noun in the singular, the verb in the plural."""
+    if count != 1:
+        noun = re.sub(r"(?<=[^aeiou])y$", "ie", noun) + ("es" if noun.endswith("s") else "s")
+    elif verb:
+        verb = _SINGULAR_VERBS.get(verb, f"{verb}s")
+    return f"{count:,} {noun} {verb}".rstrip()
 
 
 def first_line(error: BaseException) -> str:

@@ -93,7 +93,7 @@ def test_moving_a_file_to_another_class_folder_mends_its_label():
     nslabels.add(make_folder("train", {"a": 2, "b": 1}), as_="labeled")
     os.rename("train/a/01.png", "train/b/mended.png")
     result = nslabels.add("train", as_="labeled")
-    assert result.notes == ["1 files are no longer there, and their ids are no longer used."]
+    assert result.notes == ["1 file is no longer there, and will not be used."]
     assert rows("SELECT label, labeled FROM classes") == [("a", 1), ("b", 2)]
 
 

@@ -16,6 +16,8 @@ from helpers import CLASSES, make_folder, snapshot
 from nslabels import Progress
 from nslabels.cli import main, progress
 from nslabels.cli.commands import app
+from nslabels.errors import counted
+from nslabels.options import base
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -72,6 +74,16 @@ def test_the_other_commands_print_their_results(taught, run):
     ]:
         assert expected in run(f"nslabels {line}")
     assert json.loads(run("nslabels report --json")).keys() == {"path", "iteration", "verdict"}
+
+
+def test_a_count_of_one_is_singular():
+    assert [counted(n, "pool image", "are") for n in (1, 2)] == ["1 pool image is", "2 pool images are"]
+    assert [counted(n, "copy", "stay") for n in (1, 1000)] == ["1 copy stays", "1,000 copies stay"]
+    assert counted(0, "class") == "0 classes"
+
+
+def test_every_function_is_a_command():
+    assert COMMANDS.keys() == {name.rstrip("_") for name in base.COMMANDS}
 
 
 def test_sql_formats(taught, run):

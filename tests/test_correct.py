@@ -67,7 +67,7 @@ def test_corrections_follow_content_through_copies_and_renames(taught):
 
 def test_a_true_label_can_be_corrected_and_survives_adding_again(taught):
     correct("train/red/00.png,blue,", "train/red/01.png,,true", "val/red/00.png,,true")
-    assert "1 images keep the label that `correct` gave" in nslabels.add("train", as_="labeled").notes[0]
+    assert "1 image keeps the label that `correct` gave" in nslabels.add("train", as_="labeled").notes[0]
     assert rows("SELECT label, labeled FROM classes") == [("blue", 7), ("green", 6), ("red", 4)]
     assert nslabels.eval().images == 29
 
@@ -198,7 +198,7 @@ def test_undoing_gives_the_label_that_the_source_has_by_now(guessed):
     nslabels.classes("add", "c")
     correct("train/a/00.png,b,")
     os.renames("train/a/00.png", "train/c/00.png")
-    assert "1 images keep the label that `correct` gave" in nslabels.add("train", as_="labeled").notes[0]
+    assert "1 image keeps the label that `correct` gave" in nslabels.add("train", as_="labeled").notes[0]
     nslabels.undo()
     assert rows("SELECT true_label FROM images WHERE path LIKE '%train/c/00.png'") == [("c",)]
 
@@ -214,7 +214,7 @@ def test_a_label_follows_a_resave_but_not_another_picture(guessed):
     for number, change in enumerate(changes):
         change(Image.open(f"pool/a/0{number}.png")).save(f"pool/a/0{number}.png", "JPEG", quality=85)
     write("pool/b/00.png", picture(998))
-    assert "1 of the changed files show another picture" in nslabels.add("pool").notes[1]
+    assert "1 changed file shows another picture" in nslabels.add("pool").notes[1]
     found = rows("SELECT path[-8:], label, rejected FROM corrections ORDER BY path")
     assert found == [(f"a/0{number}.png", "b", False) for number in range(3)] + [("b/00.png", None, True)]
     nslabels.undo()
@@ -277,5 +277,5 @@ def test_a_large_part_of_an_export_is_known_without_its_name_or_columns(guessed)
 
 def test_a_whole_iteration_does_not_overwrite_a_good_teachers_one_mistake(guessed):
     store_iteration(range(12, 36), peaked([1] + [0] * 5 + [1] * 18, [0.9] * 24, 2), ["a", "b"])
-    with pytest.raises(NslabelsError, match="give 1 val images the label that iteration 2 guessed"):
+    with pytest.raises(NslabelsError, match="give 1 val image the label that iteration 2 guessed"):
         nslabels.correct(nslabels.sql("SELECT path, label FROM latest"))

@@ -193,7 +193,7 @@ def test_a_table_in_fp32_gets_no_rows_in_int8(transformer, monkeypatch):
     result = nslabels.embed(**transformer, int8=True)
     assert result.embedded == 3 and result.precision == "fp32"
     (note,) = result.notes
-    assert note.startswith("The 6 images that had features already keep them, in fp32.")
+    assert note.startswith("6 images had features already, which stay in fp32.")
 
 
 def test_int8_that_is_too_far_off_or_no_faster_is_dropped(transformer, monkeypatch):

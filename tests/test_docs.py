@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,7 @@ def make_files():
                 write(f"{folder}/{name}/{number}.png", picture([seed, place, number], colour=colour))
     for seed, name in enumerate(["0412", "0977"]):
         write(f"pool/{name}.jpg", encoded(picture(seed), "JPEG"))
+    shutil.copytree("pool", "photos")
     write("new/0001.jpg", encoded(picture(9), "JPEG"))
     for table, folder, sites in ("list.csv", "sites", "ABC"), ("test.csv", "test", "DD"):
         paths = sorted(Path(folder).rglob("*.png"))
@@ -80,9 +82,15 @@ def small(monkeypatch):
     monkeypatch.setattr(eval, "_ROBUSTNESS_IMAGES", 2)
 
 
+def label_some_photos():
+    """Give the labels that a reader would give on the labelling page."""
+    paths = sorted(Path("photos").glob("*/[0-3].png"))
+    nslabels.correct(pa.table({"path": list(map(str, paths)), "label": [path.parent.name for path in paths]}))
+
+
 def prepare(page):
     """Where each page takes the reader to be."""
-    if page in ("README.md", "data.md", "python.md"):
+    if page in ("README.md", "data.md", "python.md", "no-labels.md"):
         return
     nslabels.add("train", as_="labeled")
     nslabels.add("val", as_="val")
@@ -117,6 +125,8 @@ def test_a_pages_examples_run(page, small, monkeypatch):
         for words in commands(block) if kind == "sh" else ():
             if NOT_RUN.search(" ".join(words)) or "s3://" in block:
                 COMMANDS[words[1]].make_context(words[1], words[2:])
+                if words[1] == "label" and page in ("README.md", "no-labels.md"):
+                    label_some_photos()
             else:
                 monkeypatch.setattr(sys, "argv", words)
                 assert not app(standalone_mode=False), words

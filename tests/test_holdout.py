@@ -49,13 +49,13 @@ def test_a_held_out_site_stays_out_of_manifests(pool_first):
     if pool_first:
         nslabels.add(pool)
     nslabels.add(listed("train.csv", labeled, 0), as_="labeled", val_fraction=0.25, group="site")
-    assert "1 pool or labelled images have no site" in nslabels.add(pool).notes[-1]
+    assert "1 pool or labelled image has no site" in nslabels.add(pool).notes[-1]
     ((held, count),) = rows("SELECT site, count(*) FROM images WHERE split = 'val' GROUP BY ALL")
     assert held in "BCD" and count == 6
 
     ids = [image for (image,) in rows("SELECT id FROM images WHERE split = 'unlabeled' ORDER BY id")]
     store_iteration(ids, peaked([0] * 6, [0.9] * 6, 3), ["a", "b", "rare"])
-    assert "1 pool images are left out for being in a held-out group." in nslabels.query().notes
+    assert "1 pool image is left out for being in a held-out group." in nslabels.query().notes
     assert {site for (site,) in rows("SELECT site FROM manifest JOIN images USING (id)")} == {*"ABCDE", None} - {held}
 
     # Later labelled images of that site are held out too.
@@ -66,7 +66,7 @@ def test_a_held_out_site_stays_out_of_manifests(pool_first):
 def test_a_test_split_can_name_its_group():
     nslabels.add(listed("train.csv", [("a", "A"), ("a", "B")], 0), as_="labeled")
     result = nslabels.add(listed("test.csv", [("a", "B")], 10), as_="test", group="Site")
-    assert result.notes == ["1 other images share a held-out site, and are kept out of training."]
+    assert result.notes == ["1 other image shares a held-out site. Such images are kept out of training."]
     assert rows("SELECT site FROM images WHERE excluded = 'group'") == [("B",)]
 
 
@@ -115,7 +115,7 @@ def test_no_list_takes_an_image_out_of_test_or_changes_its_label(split):
         ("test", "b", "A"),
     ]
     assert rows("SELECT id FROM images WHERE excluded = 'group'") == [(2,)]
-    assert split is None or "2 of these images are test images" in result.notes[0]
+    assert split is None or "2 images stay in test" in result.notes[0]
 
 
 def test_a_fraction_survives_adding_again_and_takes_its_sources_new_labels():
@@ -218,7 +218,7 @@ def test_files_that_are_converted_to_another_format_keep_their_decisions(split):
 def test_no_list_brings_a_retired_image_into_training():
     nslabels.add(listed("list.csv", [("a", "A"), ("b", "A")], 0))
     nslabels.retire("files/0.png")
-    assert "1 of these images are retired" in " ".join(nslabels.add("list.csv", as_="labeled").notes)
+    assert "1 image stays retired" in " ".join(nslabels.add("list.csv", as_="labeled").notes)
     assert rows(SPLITS) == [("labeled", "b", 1), ("retired", "a", 1)]
     nslabels.release("files/0.png")
     assert rows(SPLITS) == [("labeled", "a", 1), ("labeled", "b", 1)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nslabels.cli.output import QUERY, Commands, print_table
+from nslabels.cli.output import Commands, print_table
 from nslabels.errors import counted, listing, printable
 
 if TYPE_CHECKING:
@@ -15,23 +15,26 @@ if TYPE_CHECKING:
     from nslabels.sources.retire import Retired
 
 _AFTER_CLASS_CHANGE = {
-    "add": "Give images the new classes with `correct`, then train a teacher that knows them.",
+    "add": "Give images the new classes with `label` or `correct`, then train again.",
     "rename": "Models, iterations and manifests follow the new name. Nothing needs retraining.",
-    "merge": "Models keep their separate outputs, so train a new teacher.",
-    "drop": "Those images are no longer used. Models still have the class, so train a new teacher.",
+    "merge": "Models now add those classes' probabilities. Train again to learn them as one.",
+    "drop": "Those images are no longer used, and models no longer predict the class.",
 }
 
 
 def correct(result: Corrected) -> Commands:
-    recorded, took_back = ("Would record", "take back") if result.dry_run else ("Recorded", "took back")
-    print(
-        f"{recorded} {counted(result.labeled, 'label')} and {counted(result.rejected, 'rejection')}, and {took_back} "
-        f"{counted(result.withdrawn, 'earlier correction')}. {counted(result.unchanged, 'row')} changed nothing."
-    )
+    recorded, took_back = ("Would record", "Would take back") if result.dry_run else ("Recorded", "Took back")
+    print(f"{recorded} {counted(result.labeled, 'label')} and {counted(result.rejected, 'rejection')}.")
+    if result.withdrawn:
+        print(f"{took_back} {counted(result.withdrawn, 'earlier correction')}.")
+    if result.unchanged:
+        print(f"{counted(result.unchanged, 'row')} changed nothing.")
     if result.cleared:
         print(f"Cleared {counted(result.cleared, 'image')} of being a near-copy.")
     _print_undo(result.batch)
-    return [] if result.dry_run else [["sql", "FROM corrections"], QUERY]
+    if result.batch is None:
+        return []
+    return [["run"] if result.labeled else ["status"]]
 
 
 def undo(result: Undone) -> Commands:
@@ -46,7 +49,7 @@ def undo(result: Undone) -> Commands:
 def retire(result: Retired) -> Commands:
     print(f"{'Would retire' if result.dry_run else 'Retired'} {counted(result.retired, 'pool image')}.")
     _print_undo(result.batch)
-    return [] if result.dry_run else [QUERY]
+    return [] if result.dry_run else [["status"]]
 
 
 def release(result: Released) -> Commands:
@@ -67,7 +70,7 @@ def classes(result: Classes) -> Commands:
     if result.action:
         print(_AFTER_CLASS_CHANGE[result.action] if result.batch else "That changed nothing.")
     _print_undo(result.batch)
-    return [["train"]] if result.batch and result.action in ("merge", "drop") else []
+    return [["run"]] if result.batch and result.action in ("merge", "drop") else []
 
 
 def _print_undo(batch: int | None) -> None:

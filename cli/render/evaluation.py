@@ -15,6 +15,7 @@ from nslabels.cli.output import (
     print_table,
     short_path,
 )
+from nslabels.errors import counted
 from nslabels.inspection.robustness import grids
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def predict(result: Predicted) -> Commands:
         print_table(shown if result.failed else shown.drop_columns("error"))
         if len(shown) < len(result.rows):
             print(f"({len(shown)} of {len(result.rows):,} rows; --out FILE.csv writes them all)")
-    images = f"{result.images:,} {'image' if result.images == 1 else 'images'}"
+    images = counted(result.images, "image")
     speed = f"{result.images / result.seconds:,.0f} images/s " if result.images >= _TIMED_FROM else ""
     wrote = f" Wrote {short_path(result.out)}." if result.out else ""
     print(f"Classified {images} with {result.model} ({speed}on {result.device} in {result.precision}).{wrote}")
@@ -114,7 +115,7 @@ def _print_summary(result: Evaluation | Outcome) -> None:
         low, high = score.interval
         calibration = "" if score.calibration_error is None else f"; calibration error {score.calibration_error:.1%}"
         print(
-            f"{score.name}: {score.accuracy:.1%} on {result.images:,} {result.split} images "
+            f"{score.name}: {score.accuracy:.1%} on {counted(result.images, f'{result.split} image')} "
             f"(95% interval {low:.1%} to {high:.1%}{calibration})"
         )
     for comparison in result.comparisons:

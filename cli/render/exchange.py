@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from nslabels.cli.output import QUERY, Commands, short_path
 from nslabels.cli.render.evaluation import describe_threshold
+from nslabels.errors import counted
 
 if TYPE_CHECKING:
     from nslabels.exchange.export import Exported, ExportedModel
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
 def import_(result: Imported) -> Commands:
     added = f" {result.added:,} of them are new to the pool." if result.added else ""
     print(
-        f"Wrote iteration {result.iteration}: {result.images:,} images labelled by {result.teacher}, "
-        f"over {result.classes:,} classes.{added}"
+        f"Wrote iteration {result.iteration}: {counted(result.images, 'image')} labelled by {result.teacher}, "
+        f"over {counted(result.classes, 'class')}.{added}"
     )
     return [QUERY]
 
@@ -25,18 +26,19 @@ def export(result: Exported | ExportedModel) -> Commands:
     if result.format == "onnx":
         _print_model(cast("ExportedModel", result))
     else:
-        kind = "images" if result.format in ("folders", "webdataset") else "rows"
-        print(f"Wrote {cast('Exported', result).rows:,} {kind} to {short_path(result.path)}.")
+        kind = "image" if result.format in ("folders", "webdataset") else "row"
+        print(f"Wrote {counted(cast('Exported', result).rows, kind)} to {short_path(result.path)}.")
     return []
 
 
 def _print_model(result: ExportedModel) -> None:
     print(
-        f"Wrote {result.model} to {short_path(result.path)}: {result.classes:,} classes, {result.bytes / 1e6:,.1f} MB, "
+        f"Wrote {result.model} to {short_path(result.path)}: {counted(result.classes, 'class')}, "
+        f"{result.bytes / 1e6:,.1f} MB, "
         f"{result.latency_ms:,.1f} ms an image on one thread."
     )
     print(
-        f"Agreement with the {'fp32' if result.int8 else 'stored'} model on {result.images:,} images: "
+        f"Agreement with the {'fp32' if result.int8 else 'stored'} model on {counted(result.images, 'image')}: "
         f"{result.agreement:.1%} of the labels, and a mean total variation of {result.total_variation:.4f}."
     )
     if int8 := result.int8:
@@ -46,7 +48,8 @@ def _print_model(result: ExportedModel) -> None:
         print(f"It changes {int8.changed:,} of {int8.confident:,} confident labels.")
         if int8.val_images:
             print(
-                f"On {int8.val_images:,} val images: {int8.val_accuracy:.1%}, and {int8.fp32_val_accuracy:.1%} in fp32."
+                f"On {counted(int8.val_images, 'val image')}: {int8.val_accuracy:.1%}, and "
+                f"{int8.fp32_val_accuracy:.1%} in fp32."
             )
     if result.threshold:
         print(describe_threshold(result.threshold))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import nslabels
 from nslabels.cli.output import MAX_ROWS, Commands, print_table, short_path
 from nslabels.cli.render.inspection import next_step
-from nslabels.errors import listing, printable
+from nslabels.errors import counted, listing, printable
 
 if TYPE_CHECKING:
     from nslabels.sources.add import Added
@@ -31,10 +31,10 @@ def add(result: Added) -> Commands:
 def _print_classes(result: Added) -> None:
     classes = result.classes
     if not len(classes):
-        print("Found no classes.")
+        print("Found no labels.")
         return
     only_pool = list(result.found) == ["unlabeled"]
-    count = f"{len(classes):,} class" if len(classes) == 1 else f"{len(classes):,} classes"
+    count = counted(len(classes), "class")
     print(f"Found {count}, kept only for inspection since this is the pool:" if only_pool else f"Found {count}:")
     examples = pa.array(map(short_path, classes["example"].to_pylist()), pa.string())
     shown = classes.drop_columns(["example"]).append_column("example", examples)
@@ -42,20 +42,21 @@ def _print_classes(result: Added) -> None:
 
 
 def _summary(result: Added) -> list[str]:
-    found = listing(f"{count:,} {split}" for split, count in result.found.items()) or "0"
+    by_split = listing(f"{count:,} {split}" for split, count in result.found.items()) or "0"
+    found = f"{by_split} {'image' if sum(result.found.values()) == 1 else 'images'}"
     if result.dry_run:
-        parts = [f"Found {found} images. This was a dry run, so nothing was written."]
+        parts = [f"Found {found}. This was a dry run, so nothing was written."]
     elif len(result.found) > 1:
-        parts = [f"Found {found} images, and added {result.added:,} to {short_path(result.store)}."]
+        parts = [f"Found {found}, and added {result.added:,} to {short_path(result.store)}."]
     else:
-        parts = [f"Added {result.added:,} images to {short_path(result.store)} as {result.split}."]
+        parts = [f"Added {counted(result.added, 'image')} to {short_path(result.store)} as {result.split}."]
     if result.held_out:
         parts.append(f"Held {result.held_out:,} out as val.")
     if result.known:
-        parts.append(f"{result.known:,} were known already.")
+        parts.append(f"{counted(result.known, 'image', 'were')} known already.")
     if result.failed:
         parts.append(f"{result.failed:,} failed.")
     if result.ignored:
         kinds = listing(f"{count:,} {kind}" for kind, count in result.ignored.items())
-        parts.append(f"Ignored {sum(result.ignored.values()):,} other files: {kinds}.")
+        parts.append(f"Ignored {counted(sum(result.ignored.values()), 'other file')}: {kinds}.")
     return parts

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from nslabels.cli.output import MAX_CLASSES, QUERY, Commands, describe_comparison, percentages, print_table, short_path
+from nslabels.errors import counted
 
 if TYPE_CHECKING:
     from nslabels.inspection.contact_sheet import Sheet
@@ -38,9 +39,15 @@ def _between(result: Drift) -> Commands:
         f"total variation is {result.tv or 0:.3f}{sampled}."
     )
     if result.only_in_a or result.only_in_b:
-        print(f"Not compared: {result.only_in_a:,} images only in the first, {result.only_in_b:,} only in the second.")
+        print(
+            f"Not compared: {counted(result.only_in_a, 'image')} only in the first, "
+            f"{result.only_in_b:,} only in the second."
+        )
     if result.known:
-        print(f"Of {result.known:,} images with a true label, flips fixed {result.fixed:,} and broke {result.broke:,}.")
+        print(
+            f"Of {counted(result.known, 'image')} with a true label, flips fixed {result.fixed:,} and "
+            f"broke {result.broke:,}."
+        )
     for title, table in (("Flows", result.flows), ("Classes", result.classes)):
         if len(table):
             print(f"\n{title}")
@@ -50,7 +57,7 @@ def _between(result: Drift) -> Commands:
 
 def show(result: Sheet) -> Commands:
     if result.path:
-        print(f"Wrote {len(result.images):,} of {result.matches:,} images to {short_path(result.path)}.")
+        print(f"Wrote {len(result.images):,} of {counted(result.matches, 'image')} to {short_path(result.path)}.")
     return []
 
 
@@ -68,12 +75,12 @@ def report(result: Report) -> Commands:
 
 
 def status(result: Status) -> Commands:
-    print(f"Store {short_path(result.store)} (format {result.format}), {len(result.classes):,} classes")
+    print(f"Store {short_path(result.store)} (format {result.format}), {counted(len(result.classes), 'class')}")
     print("Images: " + ", ".join(f"{count:,} {split}" for split, count in result.images.items()))
-    print(f"Labels to learn from, with those that people gave to pool images: {result.labels:,}")
+    print(f"Labels to learn from, counting those from `label` and `correct`: {result.labels:,}")
     print(
-        f"Kept out of training: {result.leaks:,} leaks, {result.near_copies:,} near-copies, "
-        f"{result.copies:,} copies, {result.rejected:,} rejected, "
+        f"Kept out of training: {counted(result.leaks, 'leak')}, {counted(result.near_copies, 'near-copy')}, "
+        f"{counted(result.copies, 'copy')}, {result.rejected:,} rejected, "
         f"{result.retired:,} retired. Failures: {result.failures:,}"
     )
     for title, table, columns in (
@@ -85,7 +92,12 @@ def status(result: Status) -> Commands:
             print(f"\n{title}" + (f" (the last {MAX_CLASSES})" if len(table) > MAX_CLASSES else ""))
             print_table(table.select(columns.split()).slice(max(0, len(table) - MAX_CLASSES)))
     print()
-    return [next_step(result)]
+    following = next_step(result)
+    return [["report"], following] if _default_is_from_a_run(result) else [following]
+
+
+def _default_is_from_a_run(result: Status) -> bool:
+    return any(row["name"] == result.promoted and row["run"] for row in result.models.to_pylist())
 
 
 def next_step(result: Status) -> list[str]:
@@ -94,10 +106,12 @@ def next_step(result: Status) -> list[str]:
     selections = [row for row in result.manifests.to_pylist() if not row["removed"]]
     if not result.promoted and not labelled:
         if result.labels:
-            return ["run"] if result.images["unlabeled"] else ["add", "POOL"]
+            return ["run"] if result.images["unlabeled"] else ["add", "FOLDER"]
         return ["label"] if result.images["unlabeled"] else ["add", "FOLDER", "--as", "labeled"]
     if not result.images["unlabeled"]:
-        return ["add", "POOL"]
+        return ["add", "FOLDER"]
+    if _default_is_from_a_run(result):
+        return ["run"]
     if result.promoted and result.promoted not in [row["teacher"] for row in labelled]:
         return ["infer"]
     if not selections or selections[-1]["iteration"] != labelled[-1]["iteration"]:

@@ -20,7 +20,7 @@ from nslabels.cli.output import (
     short_path,
     with_interval,
 )
-from nslabels.errors import require
+from nslabels.errors import counted, require
 from nslabels.io.cells import FORMULAS
 from nslabels.io.table_writer import distinct, plain, write_csv, write_parquet
 from nslabels.options.selection import SqlOptions
@@ -45,10 +45,10 @@ def query(result: Selection) -> Commands:
         print()
     print(
         f"{result.candidates:,} of {result.pool:,} pool images in iteration {result.iteration} are candidates. "
-        f"Left out beforehand: {result.leaks:,} copies of labelled, val or test images, "
-        f"and {result.copies:,} copies within the pool."
+        f"Left out beforehand: {counted(result.leaks, 'copy')} of labelled, val or test images, "
+        f"and {counted(result.copies, 'copy')} within the pool."
     )
-    size = f"{result.images:,} images, {result.samples:,} samples with repeats"
+    size = f"{counted(result.images, 'image')}, {counted(result.samples, 'sample')} with repeats"
     if result.path is None:
         print(f"Dry run, so nothing was written. The manifest would have {size}.")
         return []

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nslabels.decisions import record
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.exchange.matching import Matcher
 from nslabels.exchange.round_trip import REJECT_COLUMNS, TRUTH_COLUMN, Comparison, Mask
 from nslabels.io import cells, paths
@@ -167,7 +167,8 @@ def _wanted(
         skipped &= ~is_theirs
     if count := int((skipped & has_label).sum()):
         reporter.note(
-            f"{count:,} rows are as nslabels exported them, and change nothing. If a person has checked those too, "
+            f"{counted(count, 'row', 'are')} as nslabels exported them, so nothing changes there. If a person "
+            "has checked those too, "
             "pass --all-rows."
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.exchange.output import ClassFolders, portable, write_table
 from nslabels.io import cells
 from nslabels.io.table_writer import plain
@@ -54,7 +54,7 @@ def selected(store: Store, query: str, manifest: str | None, reporter: Reporter,
     ids = _ids(images, rows.column(0), by_path=key == "path")
     rows = rows.set_column(0, "id", ids).set_column(1, "label", cells.text(rows["label"])).sort_by("id")
     repeated = len(rows) - len(ids.unique())
-    require(not repeated, f"{repeated:,} rows repeat an image. Select each once, as from one iteration.")
+    require(not repeated, f"{counted(repeated, 'row', 'repeat')} an image. Select each once, as from one iteration.")
 
     known = images.by_id.take(rows["id"].to_numpy(), ["split", "excluded", "human_label"])
     human = store.class_changes.aliased(known["human_label"])
@@ -63,7 +63,7 @@ def selected(store: Store, query: str, manifest: str | None, reporter: Reporter,
         if "conf" in names:
             rows = rows.set_column(2, "conf", pc.if_else(human.is_valid(), pa.scalar(1, pa.float32()), rows["conf"]))
     elif differing := pc.sum(pc.not_equal(human, rows["label"])).as_py():
-        reporter.note(f"{differing:,} images get the query's label, though a person gave them another.")
+        reporter.note(f"{counted(differing, 'image', 'get')} the query's label, though a person gave them another.")
     rows = rows.filter(_fit_to_use(images, rows, known, reporter))
     require(len(rows), "The selection has no labelled image to export.")
     return rows
@@ -96,7 +96,7 @@ def _fit_to_use(images: Images, rows: pa.Table, known: pa.Table, reporter: Repor
     kept = np.ones(len(ids), bool)
     for reason, applies in reasons.items():
         if left_out := (kept & applies).sum():
-            reporter.note(f"{left_out:,} images are left out, because {reason}.")
+            reporter.note(f"{counted(left_out, 'image', 'are')} left out, because {reason}.")
         kept &= ~applies
     return kept
 

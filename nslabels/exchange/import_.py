@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.exchange.matching import Matcher
 from nslabels.io import cells, paths
 from nslabels.io.class_files import read_classes
@@ -93,9 +93,12 @@ def import_(options: ImportOptions) -> Imported:
     reporter.advance("Checking", count, count)
 
     if skipped := count - iteration.images:
-        reporter.note(f"{skipped:,} rows are for images that are neither in the pool nor in val, and were skipped.")
+        reporter.note(
+            f"{counted(skipped, 'row', 'are')} for images that are neither in the pool nor in val. "
+            "Such rows are skipped."
+        )
     if without := Images(store).table.count_rows(TO_LABEL) - iteration.images:
-        reporter.note(f"{without:,} pool and val images have no row in {reader.path.name}, and so no label.")
+        reporter.note(f"{counted(without, 'pool or val image', 'have')} no row in {reader.path.name}, and so no label.")
     return Imported(
         iteration=iteration.number,
         teacher=iteration.teacher,
@@ -191,7 +194,7 @@ def from_probs(reader: TableReader, rows: pa.Table, column: str, classes: int, t
         lists = _split(cells.text(rows[column]).combine_chunks())
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     hint = "Give one probability for each line of --classes."
-    reader.refuse(rows, lengths != classes, f"{{}} probabilities for {classes:,} classes", hint, lengths)
+    reader.refuse(rows, lengths != classes, f"{{}} probabilities for {counted(classes, 'class')}", hint, lengths)
 
     probs = cells.fractions(pa.chunked_array([lists.flatten()])).reshape(-1, classes)
     hint = "Give probabilities, not logits or scores: apply a softmax."

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nslabels.errors import NslabelsError, listing, require
+from nslabels.errors import NslabelsError, counted, listing, require
 from nslabels.io import cells, paths
 from nslabels.io.headers import column_key
 from nslabels.io.labels import LABEL_COLUMNS
@@ -231,7 +231,7 @@ class Comparison:
             is_whole = len(self._given) == iteration.images > len(pairs)
             require(
                 not (has_evidence or is_whole) or overwritten <= wrong.sum() / 2,
-                f"{self._reader.path} would give {overwritten:,} val images the label that iteration "
+                f"{self._reader.path} would give {counted(overwritten, 'val image')} the label that iteration "
                 f"{iteration.number} guessed, so it looks like an export. {_ALL_ROWS}",
             )
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from nslabels.errors import counted
 from nslabels.inspection.gallery import Group, Strip
 from nslabels.inspection.report_classes import ClassRow
 from nslabels.inspection.report_verdict import StoredPredictions
@@ -128,7 +129,7 @@ def describe_rules(manifest: Manifest) -> str:
     if manifest.balance == "auto":
         parts.append("balanced to the pool's class shares")
     elif manifest.balance:
-        parts.append(f"{manifest.balance:,} samples a class")
+        parts.append(f"{counted(manifest.balance, 'sample')} a class")
     if rules.get("top_share"):
         parts.append(f"the surest {rules['top_share']:.0%} of each class")
     if manifest.max_repeat:

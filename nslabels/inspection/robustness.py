@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from nslabels.errors import counted
+
 _TITLES = {
     "corruptions": "Error under corruptions, the mean of 5 severities",
     "perturbations": "Flip probability under perturbations",
@@ -48,7 +50,7 @@ def _grid(suite: str, data: str, images: int, reference: str | None, rows: list[
     if any(row["in_training_noise"] for row in rows):
         remarks.append("* The model's training noise has an op of this kind.")
     return Grid(
-        title=f"{_TITLES[suite]} ({images:,} images of {data})",
+        title=f"{_TITLES[suite]} ({counted(images, 'image')} of {data})",
         models=models,
         rows=[(name, [by_model.get(model, "") for model in models]) for name, by_model in cells.items()],
         footnote=" ".join(remarks),

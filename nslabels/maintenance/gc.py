@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import pyarrow as pa
 
 from nslabels import fs
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.io.decode import content_hash
 from nslabels.maintenance import jobs
 from nslabels.maintenance.expected import (
@@ -222,7 +222,7 @@ class _Survey:
             if name.startswith("blobs") and (count := self._count_only_copies(name)):
                 self._folders.pop(folder)
                 self.kept.append(
-                    f"{what}: it may be the only copy of {count:,} images, from an `add` that did not finish. "
+                    f"{what}: it may be the only copy of {counted(count, 'image')}, from an `add` that did not finish. "
                     "It goes once they have been added again."
                 )
             else:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from nslabels import fs
-from nslabels.errors import first_line, listing
+from nslabels.errors import counted, first_line, listing
 from nslabels.maintenance.expected import PRIMARY, blob_tables, expected_tables, lacks_last_commit
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.maintenance import VerifyOptions
@@ -46,7 +46,8 @@ def verify(options: VerifyOptions) -> Verified:
         verifier.check_store(Store.open(options.store), with_images=options.images)
     if verifier.without_digest:
         verifier.reporter.note(
-            f"{verifier.without_digest:,} files have no digest, being from format 1 or from another program. They were "
+            f"{counted(verifier.without_digest, 'file', 'have')} no digest, being from format 1 or from "
+            "another program. They were "
             "read through, and iterations' ids and manifests' rows were checked, but other damage can go unseen."
         )
     return Verified(
@@ -173,7 +174,7 @@ class _Verifier:
 def _iteration(store: Store, iteration: Iteration) -> Problems:
     table = labels.open_labels(store, iteration)
     if table.count_rows() != iteration.images or labels.id_digest(table) != iteration.id_digest:
-        yield f"it does not have the {iteration.images:,} images that were recorded"
+        yield f"it does not have the {counted(iteration.images, 'image')} that were recorded"
     elif not tables.ById(table).distinct:
         yield "it has an image twice"
 

@@ -202,7 +202,7 @@ def as_tuple(values: object) -> tuple[Any, ...]:
     return values
 
 
-COMMANDS: dict[str, type[Options]] = {}  # by the function's name, in the order of `--help`
+COMMANDS: dict[str, type[Options]] = {}  # by the function's name
 
 
 def command[**Parameters, Declared: Options, Result](

@@ -41,7 +41,7 @@ class CorrectOptions(Options):
 
 @dataclass(frozen=True)
 class UndoOptions(Options):
-    """Take back all that one `correct`, `retire`, `release` or `classes` decided. Undoing an `undo` redoes it."""
+    """Take back the changes of one `correct`, `retire`, `release` or `classes`. Undoing an `undo` redoes it."""
 
     examples = ("nslabels undo",)
 

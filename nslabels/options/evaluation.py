@@ -28,7 +28,7 @@ class EvalOptions(DeviceOptions):
     )
 
     models: Annotated[
-        Sequence[str], Option("Names, as for `infer --teacher`. Default: the newest promoted model.")
+        Sequence[str], Option("Names, as for `infer --teacher`. Default: the store's default model.")
     ] = ()
     _: KW_ONLY
     split: Annotated[Literal["val", "test"], Option("Which held-out images to use.")] = "val"
@@ -132,7 +132,7 @@ class PredictOptions(DeviceOptions):
     model: Annotated[
         str | None,
         Option(
-            "A stored model, a model's folder (which needs no store) or a pretrained one. Default: the newest promoted "
+            "A stored model, a model's folder (which needs no store) or a pretrained one. Default: the store's default "
             "model."
         ),
     ] = None

@@ -59,7 +59,7 @@ class ExportOptions(Options):
         Location | int,
         Option(
             "A model, an iteration's number, a manifest, a relation or a SELECT statement. Give just FILE.onnx to "
-            "export the newest promoted model."
+            "export the store's default model."
         ),
     ]
     out: Annotated[Location | None, Option("Where to write. It appears whole or not at all.")] = None

@@ -61,7 +61,7 @@ class ShowOptions(Options):
 class SimilarOptions(Options):
     """Find the images nearest to one in every split, by the cosine distance between their features.
 
-    It needs `nslabels embed`.
+    Images that have no features yet are embedded first.
     """
 
     examples = ("nslabels similar pool/0412.jpg --out near.png",)

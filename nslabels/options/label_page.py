@@ -14,7 +14,7 @@ ENOUGH_VAL = 500  # images, which measure an accuracy to within about 3 points
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(Options):
-    """Label and review images on a page that is served to this machine alone.
+    """Label and review images in your browser. The page is served only to this machine.
 
     Each decision is saved as you make it, and the suggestions and the queue follow. It runs until you press Finish on
     the page, or Ctrl-C.

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from nslabels.errors import NslabelsError, require
+from nslabels.errors import NslabelsError, counted, require
 from nslabels.selection.script import Script
 from nslabels.store.connection import Connection, Relation, register
 
@@ -64,7 +64,9 @@ def apply_predicate(
         invalid, largest = script.db.execute(f"""
             SELECT count_if((weight >= 0 AND isfinite(weight)) IS NOT TRUE), max(weight)
             FROM {candidates} ANTI JOIN {unselectable} USING (id)""").fetchall()[0]
-        require(not invalid, f"--weight is negative, null or not finite for {invalid or 0:,} images. Change it.")
+        require(
+            not invalid, f"--weight is negative, null or not finite for {counted(invalid or 0, 'image')}. Change it."
+        )
         require(largest != 0, "--weight is 0 for every image, so a student would learn nothing from them.")
     return candidates
 

@@ -35,7 +35,7 @@ def find_foreign(views: Views, iteration: Iteration, reporter: Reporter) -> tupl
         len(Images(views.store, measured.images_version).labeled()),
     )
     if limit is None:
-        reporter.note("There are too few val and labelled images to tell which pool images are foreign.")
+        reporter.note("There are too few val and labelled images to tell which pool images are out of distribution.")
         return "", None
     unlike = f"{limit.share:.0%} of the pool is unlike the labelled images"
     if limit.too_many:
@@ -45,7 +45,7 @@ def find_foreign(views: Views, iteration: Iteration, reporter: Reporter) -> tupl
 
     condition = f"distance > {limit.distance:.6g}"
     reporter.note(
-        f"{unlike}, and is left out as foreign. "
+        f"{unlike}, and is left out as out of distribution. "
         f"See it with `nslabels show '{condition}' --iteration {measured.number}`."
     )
     sql = f"""\

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import require
+from nslabels.errors import counted, require
 from nslabels.options.selection import Prior
 from nslabels.progress import Reporter
 from nslabels.relations.views import Views
@@ -21,10 +21,10 @@ from nslabels.store.records import Iteration
 from nslabels.store.targets import human_labels
 
 _EXCLUSION_NOTICES = {
-    "group": "{:,} pool images are left out for being in a held-out group.",
-    "near-copy": "{:,} pool images are left out as near-copies of val or test images.",
-    "rejected": "{:,} pool images are left out because a person rejected them.",
-    "retired": "{:,} pool images are left out as copies of retired ones.",
+    "group": "left out for being in a held-out group.",
+    "near-copy": "left out as near-copies of val or test images.",
+    "rejected": "left out because a person rejected them.",
+    "retired": "left out as copies of retired ones.",
 }
 
 
@@ -100,16 +100,17 @@ def define_pool(
     )
 
     if corrected := len(human) - len(unknown_class):
-        reporter.note(f"{corrected:,} pool images have a person's label in place of the teacher's.")
+        reporter.note(f"{counted(corrected, 'pool image', 'have')} a person's label in place of the teacher's.")
     if len(unknown_class):
         reporter.note(
-            f"{len(unknown_class):,} pool images are left out: people gave them classes that the teacher lacks."
+            f"{counted(len(unknown_class), 'pool image', 'are')} left out: people gave them classes "
+            "that the teacher lacks."
         )
     for reason, text in _EXCLUSION_NOTICES.items():
         if excluded[reason]:
-            reporter.note(text.format(excluded[reason]))
+            reporter.note(f"{counted(excluded[reason], 'pool image', 'are')} {text}")
     if unlabelled := images.count - len(unselectable) - size:
-        reporter.note(f"{unlabelled:,} pool images have no label in iteration {iteration.number}.")
+        reporter.note(f"{counted(unlabelled, 'pool image', 'have')} no label in iteration {iteration.number}.")
     return Pool(
         images=images,
         iteration=iteration,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from nslabels.errors import listing
+from nslabels.errors import counted, listing
 from nslabels.selection.balance import Cuts
 from nslabels.selection.pool import Pool
 from nslabels.selection.priors import Priors
@@ -42,7 +42,7 @@ def class_warnings(summary: pa.Table) -> Iterator[str]:
         yield f"{len(empty):,} of {len(names):,} classes have no candidate: {listing(empty, 25)}."
     if len(heavy := np.flatnonzero(repeats > _HEAVY_REPEATS)):
         worst = listing(f"{names[c]} (x{repeats[c]:,})" for c in heavy[np.argsort(-repeats[heavy], stable=True)])
-        yield f"{len(heavy):,} classes are heavily repeated: {worst}. --max-repeat caps that."
+        yield f"{counted(len(heavy), 'class', 'are')} heavily repeated: {worst}. --max-repeat caps that."
 
 
 def collapse_warning(classes: list[str], priors: Priors, subject: str, labeled: Counter[str]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.io.class_files import read_class_table
 from nslabels.notebook import NotebookDisplay
 from nslabels.options.base import Location
@@ -152,4 +152,6 @@ def _look_through(source: Source, reporter: Reporter) -> None:
             reporter.advance("Reading", done, source.total)
     reporter.advance("Reading", done, done)
     if problems:
-        reporter.note(f"{len(problems):,} files would fail, such as {problems[0].path}: {problems[0].problem}.")
+        reporter.note(
+            f"{counted(len(problems), 'file')} would fail, such as {problems[0].path}: {problems[0].problem}."
+        )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nslabels.errors import NslabelsError, first_line, listing, require
+from nslabels.errors import NslabelsError, counted, first_line, listing, require
 from nslabels.io.labels import LABEL_COLUMNS, LabelError, resolve_labels
 from nslabels.io.paths import is_image_path
 from nslabels.io.table_reader import TableReader
@@ -180,9 +180,7 @@ def _add_list(
     except locate.AmbiguousPath as error:
         raise listed.ambiguous(error, "Add the list itself, and name the images' folder with --root.") from None
     if missing := [row for row, file in enumerate(files) if file is None]:
-        notes.append(
-            f"{len(missing):,} rows of {name} name files that are not there, such as {listed.written[missing[0]]}."
-        )
+        notes.append(f"{name} names {counted(len(missing), 'missing file')}, such as {listed.written[missing[0]]}.")
 
     first = listed.first_rows(files)
     for file, row in first.items():

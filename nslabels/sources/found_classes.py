@@ -10,7 +10,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from nslabels.errors import listing
+from nslabels.errors import counted, listing
 from nslabels.io.class_files import WORDNET_ID, ClassTable
 from nslabels.io.labels import DOUBTFUL_NAMES
 from nslabels.limits import MAX_CLASSES
@@ -101,7 +101,7 @@ class ClassTally:
         for name in sorted((ours & DOUBTFUL_NAMES) - self._stored.names):
             total = sum(some[name] for some in counts.values())
             yield (
-                f"{name} is taken as a class, with {total:,} images. If it stands for a missing label, run "
+                f"{name} is taken as a class, with {counted(total, 'image')}. If it stands for a missing label, run "
                 f"`nslabels classes drop {shlex.quote(name)}`."
             )
         if commas := sorted(name for name in ours - self._stored.names if ", " in name and not table):
@@ -122,7 +122,8 @@ class ClassTally:
             images = sum(held_out[name] for name in lacking)
             whose = "no labelled image has" if training else "the teacher lacks"
             yield (
-                f"{images:,} val or test images are of classes that {whose}, so no model can get them right: "
+                f"{counted(images, 'val or test image', 'are')} of classes that {whose}, so no model "
+                "can get them right: "
                 f"{listing(lacking)}. {_how_to_match(lacking, learnt)}"
             )
         if len(training) == 1 and counts["labeled"]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nslabels.errors import listing
+from nslabels.errors import counted, listing
 from nslabels.progress import Reporter
 from nslabels.sources.near_copies import find_near_copies
 from nslabels.store import Store, decisions, tables
@@ -44,7 +44,7 @@ def hold_out(
     find_near_copies(store, reporter)
     if missed:
         why = f"no {group} that has them can be spared" if group else "they have too few images"
-        reporter.note(f"{len(missed):,} classes have no val image, since {why}: {listing(missed)}.")
+        reporter.note(f"{counted(len(missed), 'class', 'have')} no val image, since {why}: {listing(missed)}.")
     return len(chosen)
 
 
@@ -132,11 +132,15 @@ def note_groups(images: Images, reporter: Reporter) -> None:
     """Say how many images the held-out groups keep out of training, and how many can't be checked."""
     columns = [grouping.column for grouping in images.store.catalog.all(Grouping)]
     if columns and (kept := images.table.count_rows("excluded = 'group'")):
-        reporter.note(f"{kept:,} other images share a held-out {' or '.join(columns)}, and are kept out of training.")
+        reporter.note(
+            f"{counted(kept, 'other image', 'share')} a held-out {' or '.join(columns)}. Such images are "
+            "kept out of training."
+        )
     for column in columns:
         if count := images.table.count_rows(f"(selectable OR ({TRAINABLE})) AND `{column}` IS NULL"):
             reporter.note(
-                f"{count:,} pool or labelled images have no {column}, so those of a held-out one can't be kept out "
+                f"{counted(count, 'pool or labelled image', 'have')} no {column}, so those of a held-out "
+                "one can't be kept out "
                 "of training. Add a list that gives it."
             )
 

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from nslabels import fs
-from nslabels.errors import NslabelsError, require
+from nslabels.errors import NslabelsError, counted, require
 from nslabels.io import paths, table_reader
 from nslabels.io.cells import class_name
 from nslabels.io.paths import escaped
@@ -39,7 +39,10 @@ def read_list_source(table: Any, reading: ReadOptions, store: Path) -> list[Sour
     files, missing = _find_files(listed, reading, store, notes)
     first = listed.first_rows(list(files))
     if len(first) < len(files):
-        notes.append(f"{len(files) - len(first):,} rows of {reader.path.name} repeat earlier ones, and count once.")
+        notes.append(
+            f"{counted(len(files) - len(first), 'row', 'repeat')} an earlier one in {reader.path.name}. "
+            "Each image counts once."
+        )
     require(all(escaped(file) == file for file in first), f"A path in {reader.path} is not UTF-8. Rename it.")
     folder = paths.common_folder(pa.array(files))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.options.images import Split
 from nslabels.progress import Reporter
 from nslabels.sources import holdout
@@ -19,19 +19,20 @@ from nslabels.store.connection import connect
 from nslabels.store.images import SCHEMA, WITH_LABELS, Images
 from nslabels.store.records import Grouping
 
+# Each is what is counted, a verb that must agree with the count, and the rest of the notice.
 _NOTES = {
-    "moved": "{n:,} known images moved to {split}.",
-    "relabeled": "{n:,} known images have a new true label.",
-    "changed": "{n:,} files have changed since they were added, and each has a new id.",
-    "uncorrected": "{n:,} of the changed files show another picture now, so people's labels for them don't apply.",
-    "overridden": "{n:,} images keep the label that `correct` gave them, though this source gives another.",
-    "stay_val": "{n:,} of these images are val images, and stay so. Only `nslabels release` takes them out.",
-    "stay_test": "{n:,} of these images are test images, and stay so. Only `nslabels release` takes them out.",
-    "stay_retired": "{n:,} of these images are retired, and stay so. Only `nslabels release` brings them back.",
-    "gone": "{n:,} files are no longer there, and their ids are no longer used.",
-    "kept": "{n:,} images came from an earlier source of this name and are not in this one. The store keeps them.",
-    "elsewhere": "{n:,} known images stay in their own splits. Only --as moves an image.",
-    "without_label": "{n:,} images have no label, so they can't serve as {split} examples.",
+    "moved": ("known image", "", "moved to {split}."),
+    "relabeled": ("known image", "have", "a new true label."),
+    "changed": ("file", "have", "changed since the last `add`. Each has a new id."),
+    "uncorrected": ("changed file", "show", "another picture now, so people's earlier labels don't apply."),
+    "overridden": ("image", "keep", "the label that `correct` gave, though this source gives another."),
+    "stay_val": ("image", "stay", "in val. Only `nslabels release` takes an image out."),
+    "stay_test": ("image", "stay", "in test. Only `nslabels release` takes an image out."),
+    "stay_retired": ("image", "stay", "retired. Only `nslabels release` brings an image back."),
+    "gone": ("file", "are", "no longer there, and will not be used."),
+    "kept": ("image", "", "came from an earlier source of this name, and not from this one. The store keeps those."),
+    "elsewhere": ("known image", "stay", "in the same split as before. Only --as moves an image."),
+    "without_label": ("image", "have", "no label, and so can't serve as {split} examples."),
 }
 
 # Images whose content is also in another split, or under another class.
@@ -45,9 +46,9 @@ WITH contents AS (
 SELECT sum(kept_out), count_if(val_and_test), count_if(disputed) FROM contents
 """
 _OVERLAP_NOTES = (
-    "{:,} labelled images are also val or test images, and are kept out of training.",
-    "{:,} val images are also test images.",
-    "{:,} images are in more than one class. Find them by `hash` in `images`.",
+    ("labelled image", "also in val or test, and so kept out of training."),
+    ("val image", "also in test."),
+    ("image", "in more than one class. Find such images by `hash` in `images`."),
 )
 
 
@@ -110,7 +111,8 @@ def register(
         holdout.note_groups(images, reporter)
         if split is None and (leaks := _leaks_among(images, sync.ids[sync.ids >= before.count])):
             reporter.note(
-                f"{leaks:,} new pool images have the content of labelled or held-out ones, and won't be selected."
+                f"{counted(leaks, 'new pool image', 'have')} the content of labelled or held-out ones, "
+                "and won't be selected."
             )
         if split in WITH_LABELS:
             _note_overlaps(images, reporter)
@@ -126,9 +128,9 @@ def register(
 
 
 def _note_outcome(store: Store, sync: SourceSync, split: Split | None, reporter: Reporter) -> None:
-    for name, text in _NOTES.items():
+    for name, (noun, verb, rest) in _NOTES.items():
         if sync.counts[name]:
-            reporter.note(text.format(n=sync.counts[name], split=split))
+            reporter.note(f"{counted(sync.counts[name], noun, verb)} {rest.format(split=split)}")
     if sync.former_names:
         today = {name: store.class_changes.current(name) for name in sorted(sync.former_names)}
         changes = (f"{name} is now {new}" if new else f"{name} is dropped" for name, new in today.items())
@@ -157,9 +159,9 @@ def _note_overlaps(images: Images, reporter: Reporter) -> None:
     rows = images.read(["hash", "split", "true_label", "excluded"], f"split IN {WITH_LABELS}")
     with connect() as db:
         db.register("stored", rows)
-        for text, count in zip(_OVERLAP_NOTES, db.execute(_OVERLAPS).fetchall()[0], strict=True):
+        for (noun, rest), count in zip(_OVERLAP_NOTES, db.execute(_OVERLAPS).fetchall()[0], strict=True):
             if count:
-                reporter.note(text.format(count))
+                reporter.note(f"{counted(count, noun, 'are')} {rest}")
     spellings = defaultdict(list)
     for name in sorted(rows["true_label"].unique().drop_null().to_pylist()):
         spellings[name.casefold().strip()].append(name)

@@ -119,7 +119,7 @@ class Store:
         require(
             not former,
             f"Iteration {iteration.number} has classes that have since been merged or dropped: {listing(former)}. "
-            "Train a teacher on today's classes and run `nslabels infer`, or take that back with `nslabels undo`.",
+            "Label the pool again with `nslabels infer`, or take the change back with `nslabels undo`.",
         )
 
     def keep_classes(self, names: list[str]) -> str:

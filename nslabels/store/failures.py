@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from nslabels.errors import NslabelsError, listing
+from nslabels.errors import NslabelsError, counted, listing
 from nslabels.store import Store, tables
 
 SCHEMA = pa.schema({"path": pa.string(), "reason": pa.string(), "id": pa.int64()})
@@ -41,7 +41,7 @@ def describe(found: Iterable[Failure]) -> str:
     """Return a sentence for a notice or an error."""
     distinct = sorted({failure.path: failure for failure in found}.values())
     examples = listing((f"{failure.path} ({failure.reason})" for failure in distinct), 2)
-    return f"{len(distinct):,} {'file' if len(distinct) == 1 else 'files'} could not be used: {examples}."
+    return f"{counted(len(distinct), 'file')} could not be used: {examples}."
 
 
 def lost(found: Iterable[Failure]) -> NslabelsError:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nslabels.errors import require
+from nslabels.errors import counted, require
 from nslabels.options.inference import EmbedOptions
 from nslabels.progress import Reporter
 from nslabels.sources.lazy import read_unread
@@ -74,7 +74,7 @@ def embed(options: EmbedOptions) -> Embedded:
     kept = table.record.precision
     if had and kept != asked and (asked in ("fp32", "int8") or (kept == "int8" and options.int8 is False)):
         new = f" New ones are in {kept} too, so that all can be compared." if kept in ("fp32", "int8") else ""
-        reporter.note(f"The {had:,} images that had features already keep them, in {kept}.{new}")
+        reporter.note(f"{counted(had, 'image')} had features already, which stay in {kept}.{new}")
     count = int(table.has(ids).sum())
     return Embedded(
         model=backbone.name,

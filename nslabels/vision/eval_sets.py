@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from nslabels import fs
-from nslabels.errors import listing, require
+from nslabels.errors import counted, listing, require
 from nslabels.io.decode import content_hash
 from nslabels.options.base import Location
 from nslabels.options.images import Split
@@ -82,7 +82,9 @@ def from_source(
     labels = [changes.current(entry.label) if entry.label else "" for entry in entries]
     kept = [row for row, label in enumerate(labels) if label is not None]
     if len(kept) < len(entries):
-        reporter.note(f"{len(entries) - len(kept):,} images are left out, because the store has dropped their class.")
+        reporter.note(
+            f"{counted(len(entries) - len(kept), 'image', 'are')} left out, because the store has dropped their class."
+        )
     files = EntryReader(entries, whites)
     return EvalSet(
         name=location, store=None, files=files, ids=np.array(kept, np.int64), truth=np.array(labels, object)[kept]
@@ -126,7 +128,8 @@ def validation(
 def note_trained_on(eval_set: EvalSet, reporter: Reporter) -> None:
     if eval_set.trained_on:
         reporter.note(
-            f"{eval_set.trained_on:,} {eval_set.name} images are left out, because a model or one of its ancestors "
+            f"{counted(eval_set.trained_on, f'{eval_set.name} image', 'are')} left out, because a model or "
+            "one of its ancestors "
             "trained on them, on copies of them or on their group."
         )
 

@@ -186,7 +186,7 @@ def test_foreign_images_are_left_out_only_where_there_are_many(taught, val):
         )
     nslabels.add("static")
     result = nslabels.run(teacher="teacher", relabels=2, control=False, **QUICK)
-    assert sum("as foreign" in note for note in result.notes) == 1
+    assert sum("out of distribution" in note for note in result.notes) == 1
     ((foreign, ours),) = rows("SELECT count_if(path LIKE '%static%'), count_if(path LIKE '%pool%') FROM manifest")
     assert foreign <= 2 and ours > 70
 

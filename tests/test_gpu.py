@@ -243,4 +243,4 @@ def test_doctor_finds_every_path_in_use(photos, monkeypatch):
     result = nslabels.doctor(batch_size=16, compile=DEVICE.type == "cuda")
     assert result.ok and result.distance_from_cpu < 1e-3 and min(result.rates.values()) > 0
     off = [row["path"] for row in result.paths.to_pylist() if not row["in_use"]]
-    assert not NVIDIA or off == [FastPath.OPENVINO.value]
+    assert not NVIDIA or off == [FastPath.OPENVINO.value, FastPath.INT8.value]

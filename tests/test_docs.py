@@ -95,6 +95,9 @@ def prepare(page):
     nslabels.add("train", as_="labeled")
     nslabels.add("val", as_="val")
     nslabels.add("pool.csv")
+    if page == "features.md":  # a near-copy to release
+        write("twins/fox/0.png", picture(0))
+        nslabels.add("twins", as_="test")
     if page in ("evaluate.md", "predict.md", "ship.md"):
         nslabels.train(model="nsnet16", steps=2)
     elif page not in ("training.md", "run.md", "label.md", "pick.md", "audit.md"):

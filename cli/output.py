@@ -97,6 +97,11 @@ def short_path(path: str) -> str:
     return path if "://" in path or relative.startswith("..") else relative
 
 
+def with_short_paths(table: pa.Table) -> pa.Table:
+    paths = pa.array(map(short_path, table["path"].to_pylist()), pa.string())
+    return table.set_column(table.column_names.index("path"), "path", paths)
+
+
 def percentages(table: pa.Table, *names: str) -> pa.Table:
     for name in names:
         texts = [None if value is None else f"{value:6.1%}" for value in table[name].to_pylist()]

@@ -14,6 +14,7 @@ from nslabels.cli.output import (
     percentages,
     print_table,
     short_path,
+    with_short_paths,
 )
 from nslabels.errors import counted
 from nslabels.inspection.robustness import grids
@@ -50,8 +51,7 @@ def predict(result: Predicted) -> Commands:
     if result.rows is None:
         print_table(result.classes, MAX_CLASSES)
     else:
-        shown = result.rows.slice(0, MAX_ROWS)
-        shown = shown.set_column(0, "path", [list(map(short_path, shown["path"].to_pylist()))])
+        shown = with_short_paths(result.rows.slice(0, MAX_ROWS))
         print_table(shown if result.failed else shown.drop_columns("error"))
         if len(shown) < len(result.rows):
             print(f"({len(shown)} of {len(result.rows):,} rows; --out FILE.csv writes them all)")

@@ -5,7 +5,16 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from nslabels.cli.output import MAX_CLASSES, QUERY, Commands, describe_comparison, percentages, print_table, short_path
+from nslabels.cli.output import (
+    MAX_CLASSES,
+    QUERY,
+    Commands,
+    describe_comparison,
+    percentages,
+    print_table,
+    short_path,
+    with_short_paths,
+)
 from nslabels.errors import counted
 
 if TYPE_CHECKING:
@@ -62,7 +71,7 @@ def show(result: Sheet) -> Commands:
 
 
 def similar(result: Sheet) -> Commands:
-    print_table(result.images)
+    print_table(with_short_paths(result.images))
     return show(result)
 
 

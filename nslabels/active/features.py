@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nslabels.errors import NslabelsError
+from nslabels.errors import NslabelsError, counted
 from nslabels.maintenance.jobs import writing
 from nslabels.progress import Reporter
 from nslabels.sources.lazy import read_unread
@@ -70,4 +70,6 @@ class Embedder:
         try:
             return ensure_features(store, self._backbone, device, precision, SINGLE_RANK, self._reporter, ids)
         except BackboneUnavailable as error:
-            raise NslabelsError(f"{len(ids):,} images have no features. {error} Or name another --model.") from error
+            raise NslabelsError(
+                f"{counted(len(ids), 'image', 'have')} no features. {error} Or name another --model."
+            ) from error

@@ -41,7 +41,7 @@ def test_retired_images_and_their_copies_stay_out_until_asked_back(taught):
     assert nslabels.query().images == 50
     assert nslabels.add("pool").added == 0
     assert (nslabels.status().retired, nslabels.infer().images) == (40, 81)
-    assert "40 of these images are retired" in nslabels.add("pool", as_="unlabeled").notes[0]
+    assert "40 images stay retired" in nslabels.add("pool", as_="unlabeled").notes[0]
     assert nslabels.release("pool/red", "pool/green").released == 40
     assert nslabels.query(iteration=2).images == 90
 

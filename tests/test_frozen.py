@@ -135,7 +135,7 @@ def test_a_named_student_is_the_result_though_it_trails_its_teacher(untaught, ca
     assert scores[result.student] < scores[result.teacher] - 0.2
     assert (result.best_is, nslabels.status().promoted, result.verdict) == ("student", result.student, "not proven")
     render.show("run", result, as_json=False, store=None)
-    assert f"The model is {result.student}, the student" in capsys.readouterr().out.splitlines()[-1]
+    assert f"The model is {result.student}, in " in capsys.readouterr().out.splitlines()[-1]
 
 
 def stripes(seed, direction):

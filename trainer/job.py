@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nslabels.errors import NslabelsError, listing, require
+from nslabels.errors import NslabelsError, counted, listing, require
 from nslabels.limits import check_classes
 from nslabels.options.training import TrainingOptions, TrainOptions
 from nslabels.progress import Reporter
@@ -208,7 +208,7 @@ def announce(ctx: Context, job: TrainJob, role: str) -> None:
     mix = f" ({split[0]} labelled, {split[1]} pseudo-labelled)" if len(split) == 2 else ""
     ctx.reporter.note(
         f"Training a {role} {start} at {settings.img_size} px on {device} in {settings.precision}: "
-        f"{settings.steps:,} steps of {settings.batch_size} images{mix}, learning rate {settings.lr:g}. "
+        f"{counted(settings.steps, 'step')} of {settings.batch_size} images{mix}, learning rate {settings.lr:g}. "
         f"Noise: {settings.ops} RandAugment ops of magnitude {settings.magnitude:g}"
         f"{'' if settings.color else ' without colour'}, hflip {settings.hflip:g}, dropout {settings.drop:g}, "
         f"stochastic depth {settings.drop_path:g}."

@@ -14,7 +14,7 @@ from nslabels.notebook import NotebookDisplay
 from nslabels.options.base import as_tuple
 from nslabels.options.training import RunOptions
 from nslabels.store import Store
-from nslabels.store.features import Features
+from nslabels.store.features import TO_EMBED, Features, tables_of
 from nslabels.store.images import TO_LABEL, Images
 from nslabels.store.records import Model
 from nslabels.threads import cores
@@ -27,8 +27,8 @@ from nslabels.vision.backbone import planned_input
 from nslabels.vision.device import DTYPES
 
 # What embedding may cost by default. It is in FLOPs and not seconds, so that a run is repeatable. For each core of a
-# CPU it is about 10 minutes in half precision and 15 in fp32, and for a GPU about 10 on a recent one.
-_EMBEDDING_FLOPS = {"fp32": 0.7e14, "half": 1.8e14, "gpu": 2e16}
+# CPU it is about 10 minutes in half precision and 17 in fp32, and for a GPU about 10 on a recent one.
+_EMBEDDING_FLOPS = {"fp32": 0.8e14, "half": 1.8e14, "gpu": 2e16}
 _EMBEDDING_SHARE = 0.6  # of `--minutes`
 _EFFICIENCY = 0.5  # of a network's passes, against one large matrix product
 _SMALL_STUDENT = "resnet18.a1_in1k"
@@ -98,11 +98,9 @@ def make_plan(ctx: Context, options: RunOptions, teacher: TeacherChoice, stats: 
     network = teacher.stored or config.default_model(stats, ctx.device)
     if teacher.backbones:
         network, *others = within_budget(ctx, options, list(teacher.backbones))
-        steps.append(
-            (f"Fit a head on the frozen features of {network}, and label the pool", _embedding_flops(ctx, network))
-        )
+        steps.append((f"Fit a head on the frozen features of {network}, and label the pool", _flops_left(ctx, network)))
         for name in others:
-            steps.append((f"Try {name} on the labels and, if it helps, fit a better head", _embedding_flops(ctx, name)))
+            steps.append((f"Try {name} on the labels and, if it helps, fit a better head", _flops_left(ctx, name)))
             network = name
     elif teacher.fine_tune is not None:
         network = str(teacher.fine_tune.get("model") or _trained_init(teacher.fine_tune) or network)
@@ -146,9 +144,13 @@ def _trained_init(options: dict[str, object]) -> object:
 
 def _embedding_flops(ctx: Context, backbone: str) -> float:
     """Return the cost of a pass over all the images, since that is needed if the backbone comes to carry the head."""
-    images = Images(ctx.store)
-    count = images.table.count_rows("split IN ('labeled', 'val', 'test', 'unlabeled')")
-    return float(planned_input(ctx.store, backbone, ctx.device)[1] * count)
+    return float(planned_input(ctx.store, backbone, ctx.device)[1] * Images(ctx.store).table.count_rows(TO_EMBED))
+
+
+def _flops_left(ctx: Context, backbone: str) -> float:
+    """Return the part of that cost which cached features do not save."""
+    cached = max((table.count for table in tables_of(ctx.store) if table.backbone == backbone), default=0)
+    return _embedding_flops(ctx, backbone) * max(0, 1 - cached / Images(ctx.store).table.count_rows(TO_EMBED))
 
 
 def _training(ctx: Context, options: RunOptions, name: str, stats: DataStats, *, frozen: bool) -> tuple[int, float]:

@@ -79,7 +79,7 @@ def choose_teacher(store: Store, options: RunOptions, reporter: Reporter) -> Tea
     require(
         len(images.class_counts()) > 1,
         "A run needs labelled images of two classes or more, class names in --classes, or a --teacher. "
-        "Add labelled images with `nslabels add FOLDER --as labeled`.",
+        "Label some with `nslabels label`, or add them with `nslabels add FOLDER --as labeled`.",
     )
     if options.frozen or (options.frozen is None and not options.model and not options.init):
         return TeacherChoice(backbones=(backbone,) if backbone else _default_backbones(images))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from nslabels.errors import counted
 from nslabels.options.images import Split
 from nslabels.stats import Verdict, compare, judge
 from nslabels.store import model_files
@@ -65,7 +66,8 @@ def judge_run(ctx: Context, run: RunModels) -> Judged:
 
     split = found.eval_set.name
     if left_out := found.eval_set.trained_on + found.unreadable:
-        ctx.reporter.note(f"{left_out:,} {split} images are left out: a model trained on them, or they can't be read.")
+        some = counted(left_out, f"{split} image", "are")
+        ctx.reporter.note(f"{some} left out, as unreadable or seen in training.")
     if found is on_val:
         ctx.reporter.note("The verdict is on val, which also steered the run. Add test images for an untouched one.")
     correct = dict(zip(names, found.correct, strict=True))

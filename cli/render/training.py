@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from nslabels.cli.output import Commands, short_path
 from nslabels.cli.render.evaluation import print_scores
-from nslabels.errors import counted
 
 if TYPE_CHECKING:
     from nslabels.inspection.config import Config
@@ -44,11 +43,9 @@ def run(result: Outcome | Plan) -> Commands:
     if isinstance(result, Plan):
         print(result.describe())
         return []
+    checked = "" if result.accuracy is None else f", which gets {result.accuracy:.1%} of {result.split} right"
+    print(f"Run {result.run} took {result.seconds['total']:,.0f} s and ends with {result.best}{checked}.")
     _verdict(result)
-    iterations = counted(len(result.iterations), "iteration")
-    print(f"Run {result.run} took {result.seconds['total']:,.0f} s, and wrote {iterations}.")
-    if result.accuracy is None:
-        print("To measure its accuracy, add labelled images with `nslabels add FOLDER --as test`, then run `eval`.")
     print("To classify new images, run `nslabels predict FOLDER`.")
     return [["report"], ["export", result.best, f"{result.best}.onnx"]]
 
@@ -60,8 +57,9 @@ def last_line_of_run(result: Outcome | Plan) -> str:
     if isinstance(result, Plan):
         return "That was a dry run, so nothing was written."
     accuracy = "its accuracy was not checked" if result.accuracy is None else f"{result.accuracy:.1%} on {result.split}"
+    role = "" if result.best.startswith(result.best_is) else f" (the {result.best_is})"
     size = _size(result.sizes[result.best])
-    return f"The model is {result.best}, the {result.best_is}, in {short_path(result.path)}: {size}; {accuracy}."
+    return f"The model is {result.best}{role}, in {short_path(result.path)}: {size}; {accuracy}."
 
 
 def train(result: Trained) -> Commands:
@@ -89,11 +87,11 @@ def _verdict(result: Outcome) -> None:
     # A named student is judged against its control alone, and is shown beside its teacher's size.
     distilled = len(result.sizes) > 1
     if distilled:
-        print(f"The teacher {result.teacher} has {_size(result.sizes[result.teacher])}.")
+        print(f"Its teacher, {result.teacher}, has {_size(result.sizes[result.teacher])}.")
     pairs = [pair for pair in result.comparisons if not distilled or pair.baseline != result.teacher]
     rivals = " and ".join("the control" if pair.baseline == result.control else "its teacher" for pair in pairs)
     if result.verdict == "not checked":
-        meaning = "The store has no val or test images, so nothing was checked."
+        meaning = "To measure it, add labelled images with `nslabels add FOLDER --as test`, and run `nslabels eval`."
     elif not pairs:
         meaning = f"There is no control to compare {result.student} with."
     elif result.verdict == "better":

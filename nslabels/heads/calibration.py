@@ -9,6 +9,7 @@ from scipy.special import log_softmax, softmax
 from nslabels.heads.graph import Matrix
 
 _LOG_BOUNDS = (-7.0, 4.0)
+_MAX_ACCURACY = 0.99  # to claim without labels: above it, confidences round to 1 and can no longer be ranked
 
 
 def scale_to_labels(logits: Matrix, targets: Matrix) -> float:
@@ -35,6 +36,7 @@ def scale_to_teacher(logits: Matrix, teacher: Matrix, *, taught: bool = True) ->
     accuracy = teacher[np.arange(len(teacher)), logits.argmax(1)].mean()
     if taught:
         accuracy = (accuracy + teacher.max(1).mean()) / 2
+    accuracy = min(accuracy, _MAX_ACCURACY)
 
     low, high = _LOG_BOUNDS
     for _ in range(14):  # by bisection, since the mean confidence rises with the factor

@@ -19,7 +19,7 @@ class DoctorOptions(DeviceOptions):
 
     model: Annotated[
         str | None,
-        Option("A name, as for `infer --teacher`. Default: the newest promoted model, or else an untrained ResNet-18."),
+        Option("A name, as for `infer --teacher`. Default: the store's default model, or else an untrained ResNet-18."),
     ] = None
     batch_size: BatchSize = None
     compile: Annotated[bool, Option("Also check and time the compiled model, which can take a minute.", HARDWARE)] = (

@@ -268,8 +268,8 @@ class RunOptions(TrainingOptions, RuleOptions):
     teacher: Annotated[
         str | None,
         Option(
-            "A trained model, or the number of an imported iteration. Default: the newest promoted model or import, "
-            "unless the labels have changed since. Otherwise a new teacher is made.",
+            "A trained model, or the number of an imported iteration. Default: the store's default model, or a "
+            "newer import, unless the labels have changed since. Otherwise a new teacher is made.",
             START,
         ),
     ] = None
@@ -370,7 +370,7 @@ class ConfigOptions(Options):
 
     examples = ("nslabels config teacher-1 > teacher.toml", "nslabels config --run 2 > run.toml")
 
-    model: Annotated[str | None, Option("A stored model. Default: the newest promoted model.")] = None
+    model: Annotated[str | None, Option("A stored model. Default: the store's default model.")] = None
     _: KW_ONLY
     run: Annotated[int | None, Option("A run's number, instead of a model.", min=1)] = None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nslabels.errors import require
+from nslabels.errors import counted, require
 from nslabels.heads.fit import FittedHead, PoolLabels, ZeroShot, fit_head, labeled_sample, pool_sample
 from nslabels.heads.linear import Head
 from nslabels.limits import check_classes
@@ -197,11 +197,11 @@ def _fit_and_save(
 
 
 def _describe(fitted: FittedHead, backbone: Backbone, *, names: bool) -> str:
-    sources = [f"{fitted.labeled:,} labelled images"] if fitted.labeled else []
+    sources = [counted(fitted.labeled, "labelled image")] if fitted.labeled else []
     sources += ["the class names"] if names else []
-    sources += [f"{fitted.pool:,} pool images"] if fitted.pool else []
+    sources += [counted(fitted.pool, "pool image")] if fitted.pool else []
     accuracy = "" if fitted.accuracy is None else f" Cross-validation puts its accuracy at about {fitted.accuracy:.0%}."
     return (
-        f"Fitted a head on the frozen layer {fitted.layer} of {backbone.name} at {backbone.record.img_size} px, "
-        f"from {' and '.join(sources)}.{accuracy}"
+        f"Fitted a head on the frozen features of {backbone.name} (layer {fitted.layer}, "
+        f"{backbone.record.img_size} px), from {' and '.join(sources)}.{accuracy}"
     )

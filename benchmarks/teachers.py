@@ -2,10 +2,11 @@
 
 import json
 import subprocess
-from contextlib import chdir
+import sys
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -113,7 +114,26 @@ def our_run(seed: int, options: list[str]) -> dict[str, float]:
 def first_teacher() -> dict[str, float]:
     """Return the accuracy of `train --frozen` on DINOv2-S, which is the teacher that `run` stores first."""
     nslabels.embed(model=DEFAULT_BACKBONE)
-    score = nslabels.eval(nslabels.train(frozen=True, model=DEFAULT_BACKBONE).name, split="test").models[0]
+    nslabels.train(frozen=True, model=DEFAULT_BACKBONE)
+    return _default_models_score()
+
+
+def last_teacher() -> dict[str, float]:
+    """Return the accuracy of the default `run`'s teacher, by stopping the run as its first student starts."""
+
+    def stop(event: nslabels.Progress | nslabels.Notice) -> None:
+        if isinstance(event, nslabels.Notice):
+            print(event.text, file=sys.stderr)
+            if event.text.startswith("Round 1"):
+                raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        nslabels.run(control=False, progress=stop)
+    return _default_models_score()
+
+
+def _default_models_score() -> dict[str, float]:
+    score = nslabels.eval(split="test").models[0]
     return {"ours": score.accuracy, "calibration error": score.calibration_error or 0}
 
 
@@ -135,8 +155,12 @@ def main(
     previous: Annotated[Path | None, typer.Option(help="The nslabels program of 0.3.0, for the first draw.")] = None,
     tail: Annotated[float, typer.Option(help="Cut the pool's classes by factors from 1 to this.")] = 1,
     foreign: Annotated[Path | None, typer.Option(help="Photos with which to make up 30% of the pool.")] = None,
-    names: Annotated[bool, typer.Option(help="Measure `infer --classes` with no labels, instead of `run`.")] = False,
-    frozen: Annotated[bool, typer.Option("--train-frozen", help="Measure `train --frozen`, instead of `run`.")] = False,
+    measure: Annotated[
+        Literal["run", "teacher", "first-teacher", "names"],
+        typer.Option(
+            help="All of `run`, its last or first teacher, or `infer --classes` with no labels."
+        ),
+    ] = "run",
     tuning: Annotated[bool, typer.Option(help="Score a part of the pool, and leave the test images alone.")] = False,
     features_from: Annotated[
         Path | None, typer.Option(help="A folder that --keep left, whose features to use.")
@@ -146,6 +170,8 @@ def main(
     """Any other options go to `run`. The minutes are those of the first draw, since later ones reuse its features."""
     chosen = [(Path(each.rpartition(":")[0]).resolve(), int(each.rpartition(":")[2])) for each in datasets.split(",")]
     previous, foreign, features_from = (path and path.resolve() for path in (previous, foreign, features_from))
+    names = measure == "names"
+    parts = {"teacher": last_teacher, "first-teacher": first_teacher, "names": names_alone}
     table: dict[str, dict[str, Any]] = {}
     with empty_folder(keep):
         for data, labels in chosen:
@@ -161,7 +187,7 @@ def main(
                         nslabels.add(folder, as_="unlabeled" if names and folder == "train" else split)
                     for store in earlier:
                         copy_features(store)
-                    ours = names_alone() if names else first_teacher() if frozen else our_run(seed, context.args)
+                    ours = our_run(seed, context.args) if measure == "run" else parts[measure]()
                     results.append(ours if names else ours | {"head": frozen_head()})
                     if previous and not seed:
                         results[0]["0.3.0"] = previous_run(previous, seed)

@@ -33,9 +33,9 @@ def scale_to_teacher(logits: Matrix, teacher: Matrix, *, taught: bool = True) ->
     and of the model less, wherever they differ. A model that it has `taught` often differs by being right, so for that
     one the mean of the two is taken.
     """
-    accuracy = teacher[np.arange(len(teacher)), logits.argmax(1)].mean()
+    accuracy = float(teacher[np.arange(len(teacher)), logits.argmax(1)].mean())
     if taught:
-        accuracy = (accuracy + teacher.max(1).mean()) / 2
+        accuracy = (accuracy + float(teacher.max(1).mean())) / 2
     accuracy = min(accuracy, _MAX_ACCURACY)
 
     low, high = _LOG_BOUNDS

@@ -46,7 +46,7 @@ def distil(
     )  # sharpened, so that doubt blurs the classes' means less
     weights = _row_weights(targets, len(labels))
     if pool_weights is not None:
-        weights[len(labels) :] *= pool_weights / max(pool_weights.mean(), 1e-12)
+        weights[len(labels) :] *= pool_weights / max(float(pool_weights.mean()), 1e-12)
     fold = np.concatenate([fold_numbers(labels, _FOLDS), np.arange(len(probabilities)) % _FOLDS])
     sizes = np.bincount(fold[fold >= 0], minlength=1)
     folds = [fold == number for number in np.flatnonzero(sizes) if sizes[:number].sum() < _ENOUGH_HELD_OUT]

@@ -129,7 +129,7 @@ def describe_rules(manifest: Manifest) -> str:
     if manifest.balance == "auto":
         parts.append("balanced to the pool's class shares")
     elif manifest.balance:
-        parts.append(f"{counted(manifest.balance, 'sample')} a class")
+        parts.append(f"{counted(int(manifest.balance), 'sample')} a class")
     if rules.get("top_share"):
         parts.append(f"the surest {rules['top_share']:.0%} of each class")
     if manifest.max_repeat:

@@ -27,8 +27,8 @@ from nslabels.vision.backbone import planned_input
 from nslabels.vision.device import DTYPES
 
 # What embedding may cost by default. It is in FLOPs and not seconds, so that a run is repeatable. For each core of a
-# CPU it is about 10 minutes in half precision and 17 in fp32, and for a GPU about 10 on a recent one.
-_EMBEDDING_FLOPS = {"fp32": 0.8e14, "half": 1.8e14, "gpu": 2e16}
+# CPU it is about 8 minutes in half precision and 17 in fp32, and for a GPU about 10 on a recent one.
+_EMBEDDING_FLOPS = {"fp32": 0.8e14, "half": 2.2e14, "gpu": 2e16}
 _EMBEDDING_SHARE = 0.6  # of `--minutes`
 _EFFICIENCY = 0.5  # of a network's passes, against one large matrix product
 _SMALL_STUDENT = "resnet18.a1_in1k"

@@ -157,9 +157,7 @@ def main(
     foreign: Annotated[Path | None, typer.Option(help="Photos with which to make up 30% of the pool.")] = None,
     measure: Annotated[
         Literal["run", "teacher", "first-teacher", "names"],
-        typer.Option(
-            help="All of `run`, its last or first teacher, or `infer --classes` with no labels."
-        ),
+        typer.Option(help="All of `run`, its last or first teacher, or `infer --classes` with no labels."),
     ] = "run",
     tuning: Annotated[bool, typer.Option(help="Score a part of the pool, and leave the test images alone.")] = False,
     features_from: Annotated[

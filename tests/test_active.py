@@ -4,6 +4,7 @@ import csv
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -265,6 +266,16 @@ def test_several_wrong_labels_are_mentioned_and_fewer_are_not(mislabelled):
     record.label(Store.open(), [4], mislabelled[4])
     audit.note_wrong_labels(Images(Store.open()), reporter)
     assert reporter.notes == ["3 of 96 labels that were checked look wrong. `nslabels audit` lists them."]
+
+
+def test_a_backbone_that_was_only_tried_on_a_few_images_is_not_the_default(mislabelled):
+    store = Store.open()
+    (full,) = features.tables_of(store)
+    writer = features.FeatureWriter(store, replace(full.record, digest="tried", backbone="tried"), "fp32")
+    writer.add(features.FeatureRows(np.arange(5), np.ones((5, sum(full.layers.values())), np.float32)))
+    writer.publish(writer.write())
+    assert len(features.tables_of(Store.open())) == 2 and nslabels.audit().model == full.backbone
+    nslabels.similar(0)  # which would fail to embed the other images with a backbone that does not exist
 
 
 def test_copies_do_not_vouch_for_each_other_and_a_tiny_class_is_not_judged():

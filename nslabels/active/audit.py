@@ -33,6 +33,7 @@ SCHEMA = pa.schema(
     }
 )
 _MIN_IN_CLASS = 3  # labels: with fewer, the others can't outvote a wrong one
+_RELIABLE_IN_CLASS = 10
 _AT_ONCE = 6000  # images, or more with many classes: the graph costs the square of this
 _MAX_AT_ONCE = 20_000
 _MAX_CLASSES = 2000  # a part holds several numbers for each image and class
@@ -68,6 +69,8 @@ def audit(options: AuditOptions) -> Audited:
             f"{counted(unchecked, 'label')} could not be checked: the image can't be read, or its class has fewer "
             f"than {_MIN_IN_CLASS} images."
         )
+    if _are_few(given.filter(pc.field("split") != "test")):
+        reporter.note(f"With under {_RELIABLE_IN_CLASS} labels a class, many of the labels listed will be right.")
     issues = _listed(images, scored, options.min_score)
     return Audited(
         issues=issues,
@@ -91,10 +94,15 @@ def note_wrong_labels(images: Images, reporter: Reporter) -> None:
         given = _with_features(given_labels(images).filter(pc.field("split") != "test"), table)
         some = given.take(stable_sample(np.arange(len(given)), _AT_ONCE))
         wrong = len(_listed(images, _judge(images, table, some, Reporter()), LIKELY))
-        if wrong >= max(_SEVERAL, len(some) / 100):
+        if wrong >= max(_SEVERAL, len(some) / 100) and not _are_few(some):
             reporter.note(
                 f"{wrong:,} of {len(some):,} labels that were checked look wrong. `nslabels audit` lists them."
             )
+
+
+def _are_few(given: pa.Table) -> bool:
+    """Return whether the labels are so few that the head itself is often wrong with confidence."""
+    return len(given) < _RELIABLE_IN_CLASS * len(given["label"].unique())
 
 
 def given_labels(images: Images) -> pa.Table:

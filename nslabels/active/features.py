@@ -9,9 +9,8 @@ from nslabels.errors import NslabelsError, counted
 from nslabels.maintenance.jobs import writing
 from nslabels.progress import Reporter
 from nslabels.sources.lazy import read_unread
-from nslabels.store import Store, tables
-from nslabels.store.features import FeatureTable, tables_of
-from nslabels.store.records import Model
+from nslabels.store import Store, lineage, tables
+from nslabels.store.features import FeatureTable, tables_of, well_filled
 from nslabels.store.tables import Ids
 
 if TYPE_CHECKING:
@@ -23,14 +22,12 @@ def cached_features(store: Store, model: str | None = None) -> FeatureTable | No
 
     One that was has learnt the labels, the wrong ones too.
     """
-    for table in reversed(tables_of(store)):
-        if (
-            table.backbone in (model, os.path.abspath(model))
-            if model
-            else not store.catalog.find(Model, table.backbone)
-        ):
-            return table
-    return None
+    if model:
+        found = [table for table in tables_of(store) if table.backbone in (model, os.path.abspath(model))]
+    else:
+        trained = lineage.trained_here(store)
+        found = well_filled([table for table in tables_of(store) if table.backbone not in trained])
+    return found[-1] if found else None
 
 
 class Embedder:

@@ -80,7 +80,7 @@ def _vectors(images: Images, options: SimilarOptions, reporter: Reporter) -> _Ve
     elif not cached and (having := [each for each in store.complete_iterations() if each.embeddings]):
         return _old_embeddings(store, having[-1])
 
-    table = cached[-1] if cached else None
+    table = features.well_filled(cached)[-1] if cached else None
     if table is None or not table.has(images.ids(features.TO_EMBED)).all():
         from nslabels.vision.similar import features_to_search
 

@@ -138,6 +138,12 @@ def tables_of(store: Store) -> list[FeatureTable]:
     return [table for record in store.catalog.all(Features) if (table := find(store, record.key))]
 
 
+def well_filled(found: list[FeatureTable]) -> list[FeatureTable]:
+    """Return the tables with at least half the rows of the fullest. A backbone that a run only tried has very few."""
+    most = max((table.count for table in found), default=0)
+    return [table for table in found if 2 * table.count >= most]
+
+
 def forget(store: Store, record: Features) -> None:
     """Record that a table is about to be removed. The record stays, since models name their backbone through it."""
     store.catalog.put(lambda: replace(record, precision="", table=""))

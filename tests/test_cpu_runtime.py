@@ -1,6 +1,7 @@
 """OpenVINO behind the inference pipeline: the same answers, its cache, its fallback, and no telemetry."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,17 @@ def traces(monkeypatch):
 def create(name="nsnet16", seed=0, **options):
     torch.manual_seed(seed)
     return timm.create_model(name, **options).eval()
+
+
+def test_a_signal_is_still_handled_after_runners_are_freed_in_any_order():
+    graph = cpu_runtime.convert(torch.nn.Conv2d(3, 2, 1), (1, 3, 4, 4), keep=False)
+    first, second = (cpu_runtime.Runner(graph, "fp32", 1, 1) for _ in range(2))
+    del first, second
+    seen = []
+    before = signal.signal(signal.SIGUSR1, lambda number, _: seen.append(number))
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert seen == [signal.SIGUSR1]
 
 
 def backend_of(network, precision="fp32", preprocessing=None, **options):

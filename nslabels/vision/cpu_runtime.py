@@ -35,6 +35,16 @@ def openvino() -> Any:
     return import_module("openvino")
 
 
+@cache
+def _core() -> Any:
+    """Return the one Core, which lasts as long as the process.
+
+    Each Core swaps in a stack for signal handlers, and puts the earlier one back when it is freed. Two that are freed
+    out of order leave a stack that no longer exists, and the next signal, such as Ctrl-C, is then a segfault.
+    """
+    return openvino().Core()
+
+
 def convert(network: nn.Module, shape: Shape, *, keep: bool) -> Any:
     """Return OpenVINO's graph of a network for batches of one shape. With `keep`, it goes through the user's cache."""
     if not keep:
@@ -42,7 +52,7 @@ def convert(network: nn.Module, shape: Shape, *, keep: bool) -> Any:
     folder = fs.cache_folder() / "openvino" / _digest(network, shape)
     with suppress(OSError, RuntimeError):  # it is not there, or is damaged
         os.utime(folder)  # which marks it as recently used
-        return openvino().Core().read_model(folder / _GRAPH_FILE)
+        return _core().read_model(folder / _GRAPH_FILE)
     graph = _trace(network, shape)
     with suppress(OSError, RuntimeError):  # a full or read-only cache costs the next job only another conversion
         _save(graph, folder)
@@ -145,7 +155,7 @@ class Runner:
             "ENABLE_HYPER_THREADING": True,  # the count of threads is the limit, as it is for torch
             "ENABLE_CPU_PINNING": False,  # or several processes would take the same cores
         }
-        self._compiled = openvino().Core().compile_model(steps.build(), "CPU", settings)
+        self._compiled = _core().compile_model(steps.build(), "CPU", settings)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Return the outputs for a whole batch of (n, 3, h, w) pixels, which are rounded to bytes if they are not."""
